@@ -1,0 +1,1 @@
+"""A network's forward pass, backward pass and optimizer step: compiled, or on torch."""

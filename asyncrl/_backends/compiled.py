@@ -1,0 +1,164 @@
+"""Run a plain network on the kernels."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from asyncrl._backends import rules
+from asyncrl._backends.plan import LayerPlan, NotCompilableError, Plan
+from asyncrl._kernels import network as kernels
+from asyncrl._kernels.atomic import increment
+from asyncrl._kernels.jit import Floats
+from asyncrl._kernels.linalg import new_matrix
+from asyncrl._memory.flat import pack, place
+
+MAX_STEPS = 1024
+_Shape = tuple[int, int, int]
+
+
+class CompiledNetwork:
+    """One worker's copy of a model, and its record of the rollout so far.
+
+    Creating it moves the parameters and the optimizer's state into flat shared
+    buffers, in the kernels' order. They stay ordinary tensors, as strided views.
+
+    Attributes:
+        steps: How many observations `forward` has recorded.
+        outputs: For each of the model's outputs, [steps, padded width].
+        output_grads: The same shapes, for the caller to fill before `update`.
+    """
+
+    def __init__(self, plan: Plan, optimizer: torch.optim.Optimizer, capacity: int) -> None:
+        parameters, slots = list(plan.slots), list(plan.slots.values())
+        if capacity > MAX_STEPS + 1:
+            raise NotCompilableError(f"the kernels take rollouts of up to {MAX_STEPS} steps")
+        if reason := rules.why_not_fused(optimizer):
+            raise NotCompilableError(reason)
+        if [set(group["params"]) for group in optimizer.param_groups] != [set(parameters)]:
+            raise NotCompilableError("the optimizer does not hold all parameters in one group")
+        self.plan, self.capacity, self.steps = plan, capacity, 0
+        self.outputs: list[Floats] = []
+        self.output_grads: list[Floats] = []
+        self._optimizer = optimizer
+        self._shared = place(parameters, slots, plan.size).numpy()
+        averages = zip(*(rules.moving_averages(optimizer, p) for p in parameters), strict=True)
+        self._squares, self._means = (place(x, slots, plan.size).numpy() for x in averages)
+        self._counts = pack([optimizer.state[p]["step"] for p in parameters]).numpy()
+        self._local = new_matrix(1, plan.size)[0]
+        self._local_is_fresh = False
+        self._count_at_start = self._edits_at_start = 0
+        self._constants: list[bytes] = []
+        self._shape: tuple[int, ...] | None = None
+
+    def forward(self, features: Any) -> int:
+        """Record one observation, and return its row in `outputs`."""
+        array = np.asarray(features)
+        array = np.asarray(array, None if array.dtype == np.uint8 else np.float32, order="C")
+        t = self.steps
+        if t == self.capacity:
+            raise RuntimeError(f"The rollout is full at {t} steps; call observe after each act.")
+        if t == 0:
+            self._start_rollout()
+        if array.shape != self._shape:
+            self._build(array.shape)
+        if not array.flags.writeable:  # Numba would compile the kernels again for it.
+            array = array.copy()
+        kernels.forward(self._network, array.reshape(self._seen.shape), t)
+        self.steps = t + 1
+        return t
+
+    def update(self, steps: int, max_grad_norm: float | None) -> float:
+        """Learn from output_grads[:steps], and return the gradient's norm.
+
+        If the norm is not finite, nothing shared is touched.
+        """
+        norm = kernels.backward(self._network, steps)
+        self.steps = 0
+        if math.isfinite(norm):
+            group, count = self._optimizer.param_groups[0], increment(self._counts)
+            scale = rules.clip_scale(norm, max_grad_norm)
+            rule = rules.make_rule(self._optimizer, group, count, scale)
+            kernels.step(self._network, steps, rule, self._shared, self._squares, self._means)
+            self._local_is_fresh = True
+        return norm
+
+    def weights_changed(self) -> bool:
+        """Whether an update, or an edit through torch, came after the rollout began."""
+        return (self._counts[0], self._edits()) != (self._count_at_start, self._edits_at_start)
+
+    def _edits(self) -> int:
+        """Counts this process's in-place changes to the parameters, such as a load."""
+        return sum([parameter._version for parameter in self.plan.slots])
+
+    def _start_rollout(self) -> None:
+        edits = self._edits()
+        if not self._local_is_fresh or edits != self._edits_at_start:
+            self._local[:] = self._shared
+        self._local_is_fresh = False
+        self._count_at_start, self._edits_at_start = self._counts[0], edits
+        if self.plan.normalization is not None:
+            constants = [x.numpy().tobytes() for x in self.plan.normalization.buffers()]
+            if constants != self._constants:
+                self._constants, self._shape = constants, None
+
+    def _build(self, shape: tuple[int, ...]) -> None:
+        if self.steps:
+            raise ValueError(f"Observations changed shape from {self._shape} to {shape}.")
+        reads_vector = any(x.parent == 0 and type(x.module) is nn.Linear for x in self.plan.layers)
+        if reads_vector and len(shape) != 1 and not self.plan.flattens_observation:
+            raise ValueError(f"Linear got an observation of shape {shape}; add nn.Flatten().")
+        shapes = [(shape[0], shape[1], shape[2]) if len(shape) == 3 else (math.prod(shape), 1, 1)]
+        mean, scale, limit = self._normalization(shape)
+        self._seen = np.full((shapes[0][0], shapes[0][1] * shapes[0][2]), np.nan, np.float32)
+        mean, scale = mean.reshape(self._seen.shape), scale.reshape(self._seen.shape)
+        self._network = kernels.new_network(shapes[0], self._seen, mean, scale, limit)
+        tables = []
+        for layer in self.plan.layers:
+            shapes.append(_output_shape(layer, shapes[layer.parent]))
+            tables.append(self._add_layer(layer, shapes[-1]))
+        self.outputs = [tables[output.layer - 1][0] for output in self.plan.outputs]
+        self.output_grads = [tables[output.layer - 1][1] for output in self.plan.outputs]
+        self._shape = shape
+
+    def _normalization(self, shape: tuple[int, ...]) -> tuple[Floats, Floats, float]:
+        layer = self.plan.normalization
+        if layer is None:
+            return np.zeros(shape, np.float32), np.ones(shape, np.float32), math.inf
+        mean, scale = (np.broadcast_to(x.numpy(), shape).copy() for x in (layer.mean, layer.scale))
+        return mean, scale, float(layer.limit)
+
+    def _add_layer(self, layer: LayerPlan, shape: _Shape) -> tuple[Floats, Floats]:
+        module = layer.module
+        geometry: Any = ((1, 1), (1, 1), (0, 0))
+        if isinstance(module, nn.Conv2d):
+            pairs: Any = (module.kernel_size, module.stride, module.padding)
+            geometry = tuple((int(y), int(x)) for y, x in pairs)
+        return kernels.add_layer(
+            self._network,
+            layer.kind,
+            layer.activation,
+            layer.parent,
+            shape,
+            geometry,
+            self._local[layer.offset : layer.end].reshape(layer.rows, layer.columns),
+            layer.offset,
+            module.bias is not None,
+            self.capacity,
+        )
+
+
+def _output_shape(layer: LayerPlan, shape: _Shape) -> _Shape:
+    """The kernels check no bounds, so every size is checked here."""
+    module = layer.module
+    if isinstance(module, nn.Linear):
+        fits, size = module.in_features == math.prod(shape), [1, 1]
+    else:
+        axes = zip(shape[1:], module.kernel_size, module.stride, module.padding, strict=True)
+        size = [int((n + 2 * int(pad) - window) // stride + 1) for n, window, stride, pad in axes]
+        fits = module.in_channels == shape[0] and min(size) > 0
+    if not fits:
+        raise ValueError(f"{module} cannot take an input of shape {shape}; resize the model.")
+    return layer.channels, size[0], size[1]

@@ -1,0 +1,108 @@
+"""Run any torch module, with its own forward and autograd."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl._backends import rules
+from asyncrl._backends.plan import find_customisation
+from asyncrl._kernels.atomic import increment
+from asyncrl._kernels.optimizer import step_matrix
+from asyncrl.nn import Branched, InputNormalization
+from asyncrl.policies import SoftmaxCategoricalHead
+
+# These give the same result for an observation whenever, and in whatever batch, they see it.
+_PURE_MODULES = {
+    *(nn.Sequential, nn.ModuleList, nn.Identity, nn.Flatten, nn.Linear, nn.Conv1d, nn.Conv2d),
+    *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
+    *(nn.MaxPool2d, nn.AvgPool2d, nn.LayerNorm, nn.GroupNorm),
+    *(Branched, InputNormalization, SoftmaxCategoricalHead),
+}
+
+
+class EagerNetwork:
+    """Calls the user's own model object, with this worker's copy of the weights swapped in.
+
+    So hooks, attributes and buffers all behave as they do outside asyncrl.
+
+    Attributes:
+        is_pure: Whether a rollout may be computed again as one batch, which is faster
+            to differentiate than its steps one by one.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self._model, self._optimizer = model, optimizer
+        self._local: dict[Tensor, Tensor] = {}
+        for shared in model.parameters():
+            local = shared.detach().clone(memory_format=torch.contiguous_format)
+            self._local[shared] = nn.Parameter(local, shared.requires_grad)
+            for hook in (shared._backward_hooks or {}).values():
+                self._local[shared].register_hook(hook)
+        self._places = [
+            (module._parameters, name, shared, self._local[shared])
+            for module in model.modules()
+            for name, shared in module._parameters.items()
+            if shared is not None
+        ]
+        known = all(type(module) in _PURE_MODULES for module in model.modules())
+        self.is_pure = known and find_customisation(model) is None
+        self._fusable = all(p.dtype == torch.float32 and p.is_contiguous() for p in self._local)
+        self._local_is_fresh, self._version = False, 0
+
+    def __call__(self, batch: Any) -> Any:
+        for parameters, name, _, local in self._places:
+            parameters[name] = local  # type: ignore[assignment]
+        try:
+            return self._model(batch)
+        finally:
+            for parameters, name, shared, _ in self._places:
+                parameters[name] = shared
+
+    def start_rollout(self) -> None:
+        """Copy the shared weights, unless the last update did and nobody here has edited them."""
+        version = sum(shared._version for shared in self._local)
+        if not self._local_is_fresh or version != self._version:
+            for shared, local in self._local.items():
+                local.detach().copy_(shared.detach())
+        self._local_is_fresh, self._version = False, version
+
+    def update(self, loss: Tensor, max_grad_norm: float | None) -> float:
+        """Descend on `loss`, and return the gradient's norm.
+
+        If the norm is not finite, nothing shared is touched.
+        """
+        loss.backward()
+        grads = {}
+        for shared, local in self._local.items():
+            if local.grad is not None:
+                grads[shared], local.grad = local.grad.to_dense().contiguous(), None
+        norm = math.sqrt(sum(float(g.view(-1) @ g.view(-1)) for g in grads.values()))
+        if math.isfinite(norm):
+            scale = rules.clip_scale(norm, max_grad_norm)
+            if self._fusable and rules.why_not_fused(self._optimizer) is None:
+                self._step_fused(grads, scale)
+            else:
+                self._step(grads, scale)
+        return norm
+
+    def _step(self, grads: dict[Tensor, Tensor], scale: float) -> None:
+        for shared in self._local:
+            shared.grad = grads[shared].mul_(scale) if shared in grads else None
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def _step_fused(self, grads: dict[Tensor, Tensor], scale: float) -> None:
+        optimizer, stepped = self._optimizer, 0
+        for group in optimizer.param_groups:
+            for shared in group["params"]:
+                if shared not in grads:
+                    continue
+                count = increment(optimizer.state[shared]["step"].numpy().reshape(1))
+                averages = rules.moving_averages(optimizer, shared)
+                tensors = grads[shared], shared, *averages, self._local[shared]
+                rows = [tensor.detach().view(1, -1).numpy() for tensor in tensors]
+                step_matrix(rules.make_rule(optimizer, group, count, scale), *rows)
+                stepped += 1
+        self._local_is_fresh = stepped == len(self._local)

@@ -1,0 +1,187 @@
+"""Read a torch model as a tree of layers that the kernels can run."""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from asyncrl._kernels.layer import CONV, DENSE, IDENTITY, RELU, TANH
+from asyncrl._kernels.simd import LANES
+from asyncrl._memory.flat import Slot
+from asyncrl.nn import Branched, InputNormalization
+from asyncrl.policies import SoftmaxCategoricalHead
+
+_ACTIVATIONS: dict[type, int] = {nn.ReLU: RELU, nn.Tanh: TANH}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class NotCompilableError(ValueError):
+    """The kernels cannot do exactly what torch would. The message says why."""
+
+
+@dataclasses.dataclass
+class LayerPlan:
+    """A Conv2d or Linear, stored as a matrix: a row per input, then the bias."""
+
+    module: nn.Conv2d | nn.Linear
+    parent: int  # 0 is the observation; the first layer is 1
+    depth: int  # input channels, with the parent's padding
+    offset: int
+    activation: int = IDENTITY
+
+    @property
+    def kind(self) -> int:
+        return CONV if isinstance(self.module, nn.Conv2d) else DENSE
+
+    @property
+    def channels(self) -> int:
+        return len(self.module.weight)
+
+    @property
+    def columns(self) -> int:
+        return -(-self.channels // LANES) * LANES
+
+    @property
+    def rows(self) -> int:
+        return self.depth * self.module.weight.shape[2:].numel() + 1
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.rows * self.columns
+
+    def slots(self) -> dict[Tensor, Slot]:
+        strides: tuple[int, ...] = (1, self.columns)
+        if isinstance(self.module, nn.Conv2d):
+            pixel = self.depth * self.columns
+            strides += (self.module.kernel_size[1] * pixel, pixel)
+        slots = {self.module.weight: Slot(self.offset, strides)}
+        if self.module.bias is not None:
+            slots[self.module.bias] = Slot(self.end - self.columns, (1,))
+        return slots
+
+
+class Output(NamedTuple):
+    """A value on its way through the model."""
+
+    layer: int = 0
+    flat: bool = False
+    softmax: bool = False
+
+
+class Plan:
+    """The layers of `model`, parents first. Raises NotCompilableError."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if reason := find_customisation(model):
+            raise NotCompilableError(reason)
+        self.layers: list[LayerPlan] = []
+        self.normalization: InputNormalization | None = None
+        self.flattens_observation = False
+        self._branched: set[int] = set()
+        self.outputs = self._follow(model, Output())
+        ends = {output.layer for output in self.outputs}
+        if 0 in ends or len(ends) < len(self.outputs) or ends & {x.parent for x in self.layers}:
+            raise NotCompilableError("an output has no last layer of its own")
+        self.slots = {p: slot for layer in self.layers for p, slot in layer.slots().items()}
+        self.size = self.layers[-1].end
+        self._check_parameters(model)
+
+    def layer(self, output: Output) -> LayerPlan:
+        return self.layers[output.layer - 1]
+
+    def _follow(self, module: nn.Module, value: Output) -> list[Output]:
+        if type(module) is nn.Sequential:
+            values = [value]
+            for child in module:
+                if len(values) != 1:
+                    raise NotCompilableError("a module follows Branched")
+                values = self._follow(child, values[0])
+            return values
+        if type(module) is Branched:
+            self._branched.add(value.layer)
+            return [end for child in module.child_modules for end in self._follow(child, value)]
+        return [self._apply(module, value)]
+
+    def _apply(self, module: nn.Module, value: Output) -> Output:
+        kind, own = type(module), value.layer not in self._branched
+        if value.softmax:
+            raise NotCompilableError(f"{kind.__name__} follows the policy head")
+        if kind is nn.Identity:
+            return value
+        if kind is SoftmaxCategoricalHead:
+            return value._replace(softmax=True)
+        if type(module) is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
+            return value._replace(flat=True)
+        if type(module) is nn.Linear or type(module) is nn.Conv2d:
+            return self._add_layer(module, value)
+        if type(module) is InputNormalization and value == Output() and own:
+            if self.normalization is None:
+                self.normalization = module
+                return value
+        elif kind in _ACTIVATIONS and value.layer and own:
+            if self.layer(value).activation == IDENTITY:
+                self.layer(value).activation = _ACTIVATIONS[kind]
+                return value
+        raise NotCompilableError(f"there is no kernel for {kind.__name__} at its place")
+
+    def _add_layer(self, module: nn.Conv2d | nn.Linear, value: Output) -> Output:
+        depth = module.weight.shape[1]
+        if isinstance(module, nn.Conv2d):
+            plain = module.groups == 1 and module.dilation == (1, 1) and not value.flat
+            if not plain or module.padding_mode != "zeros" or isinstance(module.padding, str):
+                raise NotCompilableError(f"there is no kernel for {module}")
+            depth = self.layer(value).columns if value.layer else depth
+        elif value.layer == 0:
+            self.flattens_observation = value.flat
+        elif not value.flat:
+            raise NotCompilableError("Linear follows Conv2d without Flatten")
+        offset = self.layers[-1].end if self.layers else 0
+        self.layers.append(LayerPlan(module, value.layer, depth, offset))
+        return Output(len(self.layers), flat=isinstance(module, nn.Linear))
+
+    def _check_parameters(self, model: nn.Module) -> None:
+        addresses = [p.data_ptr() for layer in self.layers for p in layer.slots()]
+        if len(set(addresses)) < len(addresses):
+            raise NotCompilableError("some parameters are tied")
+        for name, parameter in model.named_parameters():
+            if not parameter.requires_grad:
+                raise NotCompilableError(f"parameter {name} is frozen")
+            if parameter.dtype != torch.float32 or parameter not in self.slots:
+                raise NotCompilableError(f"parameter {name} is not a float32 weight or bias")
+
+
+def find_customisation(model: nn.Module) -> str | None:
+    """Describe a hook or a replaced `forward`, which the types of the modules do not show."""
+    if any(getattr(torch_module, f"_global{hooks}") for hooks in _HOOKS):
+        return "a global module hook is registered"
+    for module in model.modules():
+        if "forward" in vars(module) or any(getattr(module, hooks) for hooks in _HOOKS):
+            return f"{type(module).__name__} has a hook or a replaced forward"
+    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters()):
+        return "a parameter has a hook"
+    return None
+
+
+class ModelWatch:
+    """Notices cheaply, once per rollout, that a user has hooked, frozen or swapped a part."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = list(model.parameters())
+        self._registries = [getattr(torch_module, f"_global{hooks}") for hooks in _HOOKS] + [
+            getattr(module, name)
+            for module in model.modules()
+            for name in (*_HOOKS, "_modules", "_parameters", "_buffers")
+        ]
+        self._entries = [dict(registry) for registry in self._registries]
+        self._flags = self._parameter_flags()
+
+    def changed(self) -> bool:
+        try:  # Dicts compare by identity first, so only a swapped tensor reaches its own ==.
+            return self._registries != self._entries or self._parameter_flags() != self._flags
+        except RuntimeError:
+            return True
+
+    def _parameter_flags(self) -> list[tuple[bool, bool, int]]:
+        return [(p.requires_grad, not p._backward_hooks, p.data_ptr()) for p in self._parameters]

@@ -1,0 +1,39 @@
+"""Checks of user input, whose errors name the value and the remedy."""
+
+import importlib
+import math
+import numbers
+from types import ModuleType
+
+
+def whole_number(name: str, value: object, lowest: int = 1, highest: int = 2**62) -> int:
+    """Return `value` as an int. Floats such as 1e6 count."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number: float = value  # type: ignore[assignment]
+        if lowest <= number <= highest and number == int(number):
+            return int(number)
+        unbounded = highest == 2**62 and number < highest
+    else:
+        unbounded = highest == 2**62
+    wanted = f"of {lowest} or more" if unbounded else f"from {lowest} to {highest}"
+    raise ValueError(f"{name} is {value!r}; use a whole number {wanted}.")
+
+
+def real_number(name: str, value: object, lowest: float = 0, highest: float = math.inf) -> float:
+    """Return `value` as a finite float."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+        if math.isfinite(number) and lowest <= number <= highest:
+            return number
+    wanted = f" from {lowest} to {highest}" if highest < math.inf else f" of {lowest} or more"
+    raise ValueError(f"{name} is {value!r}; use a finite number{wanted * (lowest > -math.inf)}.")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f'{module} is missing; run pip install ".[{extra}]" in the asyncrl checkout.'
+        ) from error

@@ -1,0 +1,82 @@
+"""Episodes and whole games: one env's place in them, and the `info` keys that tell them apart."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+
+_OLD_API = (
+    "The env follows the old gym API. Wrap it with shimmy.GymV21CompatibilityV0(env=env), or "
+    "return (obs, info) from reset and (obs, reward, terminated, truncated, info) from step."
+)
+
+
+class Game(NamedTuple):
+    score: float
+    steps: int
+    cut_off: bool  # by a time limit, rather than by its own end
+
+
+def game_goes_on(info: Mapping[str, Any]) -> bool:
+    """Whether this step ended only one life of a longer game."""
+    return bool(info.get("life_lost"))
+
+
+def seed_unless_seeded(env: Any, seed: int) -> int | None:
+    """The seed for an env's first reset: None if its user has already given it one."""
+    # Gymnasium records the seed it was given, or 128 random bits if it was given none.
+    given = getattr(getattr(env, "unwrapped", env), "_np_random_seed", None)
+    return seed if given is None or given >= 2**64 else None
+
+
+class Player:
+    """Steps one env on behalf of an agent, and keeps the score.
+
+    Attributes:
+        obs, info: What the agent acts on next.
+        needs_reset: Whether the last step ended an episode.
+    """
+
+    def __init__(self, env: Any, max_episode_len: int | None) -> None:
+        self.env, self._max_episode_len = env, max_episode_len
+        space = getattr(env, "action_space", None)
+        self._first_action = int(space.start) if isinstance(space, gym.spaces.Discrete) else 0
+        self.obs: Any = None
+        self.info: dict[str, Any] = {}
+        self.needs_reset = True
+        self._episode_steps = self._game_steps = 0
+        self._score = 0.0
+
+    def reset(self, seed: int | None = None) -> None:
+        try:
+            start = self.env.reset() if seed is None else self.env.reset(seed=seed)
+        except TypeError as error:
+            if "unexpected keyword argument 'seed'" in str(error):
+                raise ValueError(_OLD_API) from error
+            raise
+        if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], Mapping)):
+            raise ValueError(_OLD_API)
+        self.obs, self.info = start
+        self.needs_reset, self._episode_steps = False, 0
+
+    def step(self, action: Any) -> tuple[float, bool, bool, Game | None]:
+        """Returns the reward, `done`, `reset`, and the game if this step finished one."""
+        result = self.env.step(action + self._first_action if self._first_action else action)
+        if len(result) != 5:
+            raise ValueError(_OLD_API)
+        self.obs, reward, terminated, truncated, self.info = result
+        self._episode_steps += 1
+        self._game_steps += 1
+        self._score += float(reward)
+        reset = bool(
+            truncated or self._episode_steps == self._max_episode_len or self.info.get("needs_reset")
+        )
+        self.needs_reset = reset or bool(terminated)
+        game = None
+        if self.needs_reset and not game_goes_on(self.info):
+            game = self.game_so_far(cut_off=not terminated)
+            self._game_steps, self._score = 0, 0.0
+        return reward, bool(terminated), reset, game
+
+    def game_so_far(self, cut_off: bool = True) -> Game:
+        return Game(float(self.info.get("game_score", self._score)), self._game_steps, cut_off)

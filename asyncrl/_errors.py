@@ -1,0 +1,5 @@
+"""Errors that callers may want to catch."""
+
+
+class WorkerError(RuntimeError):
+    """A worker raised or died. The message names it, with its traceback or signal."""

@@ -1,0 +1,49 @@
+"""How kernels are compiled and cached."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int64]
+Bytes = NDArray[np.uint8]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Plain fastmath=True would also erase every NaN and infinity check.
+_REORDERING = {"reassoc", "contract", "arcp", "nsz", "afn"}
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile on first call, letting float arithmetic be reordered for speed."""
+    return _compile(function, fastmath=_REORDERING)
+
+
+def inlined_kernel(function: _Function) -> _Function:
+    """A kernel for inner loops, where a call would cost as much as the work."""
+    return _compile(function, fastmath=_REORDERING, forceinline=True)
+
+
+def exact_kernel(function: _Function) -> _Function:
+    """A kernel whose float operations round exactly as they are written."""
+    return _compile(function)
+
+
+def _compile(function: _Function, **options: Any) -> _Function:
+    # Numba names a cache entry after its function, and misses edits to callees in other files.
+    function.__qualname__ += f"_{_source_digest()}"
+    try:
+        return numba.njit(function, cache=True, error_model="numpy", **options)
+    except RuntimeError:  # No cache folder is writable.
+        return numba.njit(function, error_model="numpy", **options)
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:8]

@@ -1,0 +1,153 @@
+"""A tree of layers: the kernels that Python calls, once a step or once an update."""
+
+from typing import Any
+
+import numpy as np
+from numba.core import types
+from numba.typed import List
+from numpy.typing import NDArray
+
+from asyncrl._kernels.conv import conv_backward, conv_forward, conv_squared_norm
+from asyncrl._kernels.dense import (
+    build_gradient_row,
+    dense_backward,
+    dense_forward,
+    dense_squared_norm,
+)
+from asyncrl._kernels.jit import Floats, kernel
+from asyncrl._kernels.layer import (
+    CONV,
+    INPUT,
+    LAYER,
+    MATRIX,
+    Layer,
+    RecordType,
+    activate_backward,
+    allocate_rollout,
+    new_layer,
+    new_record,
+)
+from asyncrl._kernels.linalg import clear_rows, new_matrix
+from asyncrl._kernels.observation import read_observation
+from asyncrl._kernels.optimizer import ADAM, Rule, rest_row, step_matrix, step_row
+
+
+class Network:
+    """A compiled record. `read_observation` describes the other fields."""
+
+    layers: list[Layer]  # the input first; parents come before their children
+    seen: Floats
+    mean: Floats
+    scale: Floats
+    limit: float
+
+
+_NETWORK = RecordType(
+    [("layers", types.ListType(LAYER)), ("limit", types.float32)]
+    + [(name, MATRIX) for name in ("seen", "mean", "scale")]
+)
+
+
+@kernel
+def new_network(
+    shape: tuple[int, int, int], seen: Floats, mean: Floats, scale: Floats, limit: float
+) -> Network:
+    """A network with only its input layer, of `shape` (channels, height, width)."""
+    network = new_record(_NETWORK)
+    network.layers = List.empty_list(LAYER)
+    network.layers.append(new_layer(np.int64(INPUT), shape, shape[0]))
+    network.seen, network.mean, network.scale, network.limit = seen, mean, scale, limit
+    return network
+
+
+@kernel
+def add_layer(
+    network: Network,
+    kind: int,
+    activation: int,
+    parent: int,
+    shape: tuple[int, int, int],
+    geometry: tuple[tuple[int, int], tuple[int, int], tuple[int, int]],
+    weights: Floats,
+    offset: int,
+    has_bias: bool,
+    steps: int,
+) -> tuple[Floats, Floats]:
+    """Append a layer, and return its `nodes` and `node_grads` for the caller to use."""
+    layer = new_layer(kind, shape, weights.shape[1])
+    layer.activation, layer.parent = activation, parent
+    layer.window, layer.stride, layer.padding = geometry
+    layer.weights, layer.offset, layer.bias_input = weights, offset, 1.0 if has_bias else 0.0
+    allocate_rollout(layer, steps)
+    network.layers[parent].is_output = False
+    network.layers.append(layer)
+    return layer.nodes, layer.node_grads
+
+
+@kernel
+def forward(network: Network, observation: NDArray[Any], t: int) -> None:
+    """Compute step t of a rollout. Step 0 starts afresh; later ones need the same weights."""
+    layers = network.layers
+    read_observation(
+        layers[0], observation, network.seen, network.mean, network.scale, network.limit
+    )
+    for i in range(1, len(layers)):
+        layer = layers[i]
+        if layer.kind == CONV:
+            conv_forward(layer, layers[layer.parent], t)
+        else:
+            dense_forward(layer, layers[layer.parent], t)
+
+
+@kernel
+def backward(network: Network, steps: int) -> float:
+    """Propagate the output layers' node_grads[:steps], and return the gradient's norm."""
+    layers = network.layers
+    for layer in layers:
+        if not layer.is_output and layer.kind != INPUT:
+            clear_rows(layer.node_grads, 0, layer.first_node[steps])
+    squared_norm = 0.0
+    for i in range(len(layers) - 1, 0, -1):
+        layer = layers[i]
+        activate_backward(layer, steps)
+        if layer.kind == CONV:
+            conv_backward(layer, layers[layer.parent], steps)
+            squared_norm += conv_squared_norm(layer)
+        else:
+            dense_backward(layer, layers[layer.parent], steps)
+            squared_norm += dense_squared_norm(layer, steps)
+    return np.sqrt(squared_norm)
+
+
+@kernel
+def step(
+    network: Network, steps: int, rule: Rule, shared: Floats, squares: Floats, means: Floats
+) -> None:
+    """Apply the gradient from `backward` to the flat shared buffers, and copy the weights back."""
+    for i in range(1, len(network.layers)):
+        layer = network.layers[i]
+        state = _part(shared, layer), _part(squares, layer), _part(means, layer)
+        if layer.kind == CONV:
+            step_matrix(rule, layer.weight_grads, *state, layer.weights)
+        else:
+            _step_dense(layer, steps, rule, *state)
+
+
+@kernel
+def _part(flat: Floats, layer: Layer) -> Floats:
+    return flat[layer.offset : layer.offset + layer.weights.size].reshape(layer.weights.shape)
+
+
+@kernel
+def _step_dense(
+    layer: Layer, steps: int, rule: Rule, shared: Floats, squares: Floats, means: Floats
+) -> None:
+    inputs, grads, local = layer.inputs, layer.node_grads, layer.weights
+    gradient = new_matrix(1, local.shape[1])
+    used, factors = np.empty(steps, np.int64), np.empty(steps, np.float32)
+    always_moves = rule.kind == ADAM or rule.weight_decay != 0
+    for row in range(len(local)):
+        if build_gradient_row(gradient, inputs, grads, row, used, factors) or always_moves:
+            step_row(rule, gradient, 0, shared, squares, means, local, row)
+        else:
+            rest_row(rule, shared, squares, local, row)

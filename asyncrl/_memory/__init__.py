@@ -1,0 +1,1 @@
+"""Tensors and counters that several processes share."""

@@ -1,0 +1,45 @@
+"""Many tensors as views of one flat shared buffer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Slot(NamedTuple):
+    """Where a tensor's elements lie in a flat buffer."""
+
+    offset: int
+    strides: tuple[int, ...]
+
+
+def pack(tensors: Sequence[Tensor]) -> Tensor:
+    """Move tensors of one dtype, end to end, into a shared buffer, and return it."""
+    slots, size = [], 0
+    for tensor in tensors:
+        slots.append(Slot(size, torch.empty(tensor.shape, device="meta").stride()))
+        size += tensor.numel()
+    return place(tensors, slots, size)
+
+
+def place(tensors: Sequence[Tensor], slots: Sequence[Slot], size: int) -> Tensor:
+    """Make each tensor a view of its slot in a shared buffer, and return the buffer.
+
+    Values and object identities are kept, and gaps hold zeros. Tensors that are
+    already in place stay there, so a worker finds the buffer that its parent made.
+    """
+    flat = tensors[0].new_empty(0).set_(tensors[0].untyped_storage())
+    pairs = list(zip(tensors, slots, strict=True))
+    if flat.is_shared() and len(flat) == size and all(_lies_at(flat, *pair) for pair in pairs):
+        return flat
+    flat = tensors[0].new_zeros(size).share_memory_()
+    for tensor, slot in pairs:
+        view = flat.as_strided(tensor.shape, slot.strides, slot.offset)
+        tensor.data = view.copy_(tensor.detach())
+    return flat
+
+
+def _lies_at(flat: Tensor, tensor: Tensor, slot: Slot) -> bool:
+    address = flat.data_ptr() + slot.offset * flat.element_size()
+    return tensor.data_ptr() == address and tensor.stride() == slot.strides

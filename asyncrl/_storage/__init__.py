@@ -1,0 +1,1 @@
+"""Files on disk. docs/formats.md describes each one."""

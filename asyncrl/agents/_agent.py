@@ -1,0 +1,137 @@
+import abc
+import contextlib
+import copy
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import gymnasium as gym
+import torch
+
+import asyncrl
+from asyncrl._storage import saved_agent
+from asyncrl._storage.folders import PathLike, replace_files
+from asyncrl.agents import _state
+
+_logger = logging.getLogger(__name__)
+
+
+class Agent(abc.ABC):
+    """What the trainer needs of an agent.
+
+    A subclass implements `act` and `observe`, and names its state. Sharing, saving,
+    loading and evaluation snapshots all follow from the names.
+
+    Attributes:
+        saved_attributes: Names of the modules and optimizers that make up the state.
+        hyperparameters: Names of plain settings. They are recorded in each save, and
+            a hook that changes a numeric one changes it for every worker.
+        training: False inside `eval_mode`.
+        process_idx: The worker that this copy runs in.
+        metadata: Any JSON-like facts to record with each save, such as the game.
+    """
+
+    saved_attributes: tuple[str, ...] = ()
+    hyperparameters: tuple[str, ...] = ()
+    training = True
+    process_idx = 0
+
+    @abc.abstractmethod
+    def act(self, obs: Any, info: Mapping[str, Any] | None = None) -> Any:
+        """Choose an action for `obs`."""
+
+    @abc.abstractmethod
+    def observe(
+        self,
+        obs: Any,
+        reward: float,
+        done: bool,
+        reset: bool,
+        info: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Take in the last action's result. `done` is a true end, and `reset` a cut-off."""
+
+    def get_statistics(self) -> list[tuple[str, float]]:
+        """Named numbers for the columns of scores.txt."""
+        return []
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return vars(self).setdefault("_metadata", {})
+
+    @contextlib.contextmanager
+    def eval_mode(self) -> Iterator[None]:
+        """Act without learning, with every module in torch's evaluation mode."""
+        roots = [part for part in self._parts().values() if isinstance(part, torch.nn.Module)]
+        modes = [(module, module.training) for root in roots for module in root.modules()]
+        was_training, self.training = self.training, False
+        for root in roots:
+            root.eval()
+        try:
+            yield
+        finally:
+            self.training = was_training
+            for module, mode in modes:
+                module.training = mode
+
+    def save(self, dirname: PathLike) -> None:
+        """Write `<name>.pt` for each saved attribute, and manifest.json, into a folder."""
+        manifest = saved_agent.encode_json(self._manifest())
+        replace_files(Path(dirname), {**self._encode(), saved_agent.MANIFEST: manifest})
+
+    def load(self, dirname: PathLike) -> None:
+        """Load a saved agent, or the best of a run. On any error the agent is unchanged."""
+        folder = saved_agent.find_saved_agent(dirname)
+        manifest = saved_agent.read_manifest(folder)
+        _state.load_parts(self._parts(), folder)
+        self.metadata.update({**manifest.get("metadata", {}), **self.metadata})
+        self._forget_rollout()
+        _logger.info("Loaded %s", folder)
+
+    # The rest is for the trainer.
+
+    def _parts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.saved_attributes}
+
+    def _encode(self) -> dict[str, bytes]:
+        parts = self._parts().items()
+        return {f"{name}.pt": saved_agent.encode_state(name, x.state_dict()) for name, x in parts}
+
+    def _manifest(self) -> dict[str, Any]:
+        return {
+            "format": saved_agent.FORMAT,
+            "asyncrl": asyncrl.__version__,
+            "agent": type(self).__name__,
+            "step": None,
+            "score": None,
+            "settings": {name: getattr(self, name) for name in self.hyperparameters},
+            "spaces": None,
+            "metadata": self.metadata,
+        }
+
+    def _snapshot(self) -> Self:
+        """A separate agent, whose state no other process can change."""
+        frozen = copy.copy(self)
+        frozen._forget_rollout()
+        vars(frozen).update(copy.deepcopy(self._parts()))
+        return frozen
+
+    def _prepare_for_workers(self) -> str | None:
+        """Share the state and compile what workers need. May return a line for the log."""
+        self._forget_rollout()
+        for name, part in self._parts().items():
+            _state.share(name, part)
+        return None
+
+    def _check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
+        """Raise ValueError if this agent cannot play an env with such observations and actions."""
+        return
+
+    def _forget_rollout(self) -> None:
+        """Drop whatever is private to one process, or was computed from older weights."""
+        return
+
+    def _is_mid_rollout(self) -> bool:
+        """Whether the next observation has to come from the same env as the last."""
+        return False
