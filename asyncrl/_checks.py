@@ -5,6 +5,8 @@ import math
 import numbers
 from types import ModuleType
 
+MAX_WORKERS = 512
+
 
 def whole_number(name: str, value: object, lowest: int = 1, highest: int = 2**62) -> int:
     """Return `value` as an int. Floats such as 1e6 count."""

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
+from asyncrl._errors import MisfitError
+
 _OLD_API = (
     "The env follows the old gym API. Wrap it with shimmy.GymV21CompatibilityV0(env=env), or "
     "return (obs, info) from reset and (obs, reward, terminated, truncated, info) from step."
@@ -52,10 +54,10 @@ class Player:
             start = self.env.reset() if seed is None else self.env.reset(seed=seed)
         except TypeError as error:
             if "unexpected keyword argument 'seed'" in str(error):
-                raise ValueError(_OLD_API) from error
+                raise MisfitError(_OLD_API) from error
             raise
         if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], Mapping)):
-            raise ValueError(_OLD_API)
+            raise MisfitError(_OLD_API)
         self.obs, self.info = start
         self.needs_reset, self._episode_steps = False, 0
 
@@ -63,7 +65,7 @@ class Player:
         """Returns the reward, `done`, `reset`, and the game if this step finished one."""
         result = self.env.step(action + self._first_action if self._first_action else action)
         if len(result) != 5:
-            raise ValueError(_OLD_API)
+            raise MisfitError(_OLD_API)
         self.obs, reward, terminated, truncated, self.info = result
         self._episode_steps += 1
         self._game_steps += 1

@@ -3,3 +3,7 @@
 
 class WorkerError(RuntimeError):
     """A worker raised or died. The message names it, with its traceback or signal."""
+
+
+class MisfitError(ValueError):
+    """An agent and an env do not go together."""

@@ -33,8 +33,11 @@ class ActorCritic(Protocol):
 
     def learn(
         self, advantages: list[float], weights: LossWeights, max_grad_norm: float | None
-    ) -> tuple[float, float]:
-        """Update the shared model. Returns the gradient's norm and the mean entropy."""
+    ) -> tuple[float, str | None]:
+        """Update the shared model, unless something is not finite.
+
+        Returns the mean entropy, and what was not finite, if anything.
+        """
 
     def play(self, obs: Any, deterministic: bool) -> Any:
         """Choose an action without recording. Not for use in the middle of a rollout."""
@@ -72,7 +75,7 @@ class CompiledActorCritic:
 
     def learn(
         self, advantages: list[float], weights: LossWeights, max_grad_norm: float | None
-    ) -> tuple[float, float]:
+    ) -> tuple[float, str | None]:
         network = self._network
         with np.errstate(over="ignore"):  # An overflow shows in the norm.
             taken = np.array([self._actions, advantages], np.float32)
@@ -81,7 +84,7 @@ class CompiledActorCritic:
         entropy = actor_critic_gradient(
             network.outputs[0], self._n_actions, taken, floats, *network.output_grads
         )
-        return network.update(len(advantages), max_grad_norm), entropy
+        return entropy, network.update(len(advantages), max_grad_norm)
 
     def play(self, obs: Any, deterministic: bool) -> int:
         if self._network.steps == self._network.capacity or self._network.weights_changed():
@@ -125,22 +128,24 @@ class EagerActorCritic:
         values = [value.item() for _, value in self._outputs]
         if terminated:
             return [*values, 0.0]
+        self._batches.append(self._make_batch(last_obs))
         with torch.no_grad():
-            return [*values, self._network(self._make_batch(last_obs))[1].item()]
+            return [*values, self._network(self._batches[-1])[1].item()]
 
     @torch.enable_grad()
     def learn(
         self, advantages: list[float], weights: LossWeights, max_grad_norm: float | None
-    ) -> tuple[float, float]:
-        outputs, actions = self._outputs, self._actions
+    ) -> tuple[float, str | None]:
+        batches, outputs, actions = self._batches, self._outputs, self._actions
         if self._network.is_pure:
-            outputs, actions = [self._network(torch.cat(self._batches))], [torch.cat(actions)]
+            outputs = [self._network(torch.cat(batches[: len(actions)]))]
+            actions = [torch.cat(actions)]
         self._batches, self._actions, self._outputs = [], [], []
         log_probs = torch.cat([p.log_prob(a) for (p, _), a in zip(outputs, actions, strict=True)])
         entropies = torch.cat([policy.entropy() for policy, _ in outputs])
         values = torch.cat([value.reshape(-1) for _, value in outputs])
         loss = self._loss(log_probs, entropies, values, values.new_tensor(advantages), weights)
-        return self._network.update(loss, max_grad_norm), entropies.mean().item()
+        return entropies.mean().item(), self._network.update(loss, max_grad_norm, batches)
 
     @torch.no_grad()
     def play(self, obs: Any, deterministic: bool) -> Any:

@@ -70,20 +70,19 @@ class CompiledNetwork:
         self.steps = t + 1
         return t
 
-    def update(self, steps: int, max_grad_norm: float | None) -> float:
-        """Learn from output_grads[:steps], and return the gradient's norm.
-
-        If the norm is not finite, nothing shared is touched.
-        """
-        norm = kernels.backward(self._network, steps)
-        self.steps = 0
-        if math.isfinite(norm):
-            group, count = self._optimizer.param_groups[0], increment(self._counts)
-            scale = rules.clip_scale(norm, max_grad_norm)
-            rule = rules.make_rule(self._optimizer, group, count, scale)
-            kernels.step(self._network, steps, rule, self._shared, self._squares, self._means)
-            self._local_is_fresh = True
-        return norm
+    def update(self, steps: int, max_grad_norm: float | None) -> str | None:
+        """Learn from output_grads[:steps]. If something is not finite, name it instead."""
+        norm, group = kernels.backward(self._network, steps), self._optimizer.param_groups[0]
+        recorded, self.steps = self.steps, 0
+        if not math.isfinite(norm):
+            return rules.blame(kernels.observations_are_finite(self._network, recorded))
+        if not math.isfinite(group["lr"]):
+            return "learning rate"
+        scale = rules.clip_scale(norm, max_grad_norm)
+        rule = rules.make_rule(self._optimizer, group, increment(self._counts), scale)
+        kernels.step(self._network, steps, rule, self._shared, self._squares, self._means)
+        self._local_is_fresh = True
+        return None
 
     def weights_changed(self) -> bool:
         """Whether an update, or an edit through torch, came after the rollout began."""

@@ -10,6 +10,7 @@ from asyncrl._backends import rules
 from asyncrl._backends.plan import find_customisation
 from asyncrl._kernels.atomic import increment
 from asyncrl._kernels.optimizer import step_matrix
+from asyncrl._storage.saved_agent import all_finite
 from asyncrl.nn import Branched, InputNormalization
 from asyncrl.policies import SoftmaxCategoricalHead
 
@@ -46,6 +47,14 @@ class EagerNetwork:
             for name, shared in module._parameters.items()
             if shared is not None
         ]
+        # Buffers are private during a rollout too, so that a dropped one cannot spoil them.
+        self._buffers = {shared: shared.clone() for shared in model.buffers()}
+        self._buffer_places = [
+            (module._buffers, name, shared)
+            for module in model.modules()
+            for name, shared in module._buffers.items()
+            if shared is not None
+        ]
         known = all(type(module) in _PURE_MODULES for module in model.modules())
         self.is_pure = known and find_customisation(model) is None
         self._fusable = all(p.dtype == torch.float32 and p.is_contiguous() for p in self._local)
@@ -54,9 +63,13 @@ class EagerNetwork:
     def __call__(self, batch: Any) -> Any:
         for parameters, name, _, local in self._places:
             parameters[name] = local  # type: ignore[assignment]
+        for buffers, name, shared in self._buffer_places:
+            buffers[name] = self._buffers[shared]
         try:
             return self._model(batch)
         finally:
+            for buffers, name, shared in self._buffer_places:
+                self._buffers[shared], buffers[name] = buffers[name], shared  # type: ignore[assignment]
             for parameters, name, shared, _ in self._places:
                 parameters[name] = shared
 
@@ -67,25 +80,29 @@ class EagerNetwork:
             for shared, local in self._local.items():
                 local.detach().copy_(shared.detach())
         self._local_is_fresh, self._version = False, version
+        self._buffers = {shared: shared.clone() for shared in self._buffers}
 
-    def update(self, loss: Tensor, max_grad_norm: float | None) -> float:
-        """Descend on `loss`, and return the gradient's norm.
-
-        If the norm is not finite, nothing shared is touched.
-        """
+    def update(self, loss: Tensor, max_grad_norm: float | None, batches: list[Any]) -> str | None:
+        """Descend on `loss`, which came from `batches`. If something is not finite, name it."""
         loss.backward()
         grads = {}
         for shared, local in self._local.items():
             if local.grad is not None:
                 grads[shared], local.grad = local.grad.to_dense().contiguous(), None
         norm = math.sqrt(sum(float(g.view(-1) @ g.view(-1)) for g in grads.values()))
-        if math.isfinite(norm):
-            scale = rules.clip_scale(norm, max_grad_norm)
-            if self._fusable and rules.why_not_fused(self._optimizer) is None:
-                self._step_fused(grads, scale)
-            else:
-                self._step(grads, scale)
-        return norm
+        if not math.isfinite(norm) or not all_finite(self._buffers):
+            return rules.blame(all_finite(batches))
+        if not all(math.isfinite(group.get("lr", 0)) for group in self._optimizer.param_groups):
+            return "learning rate"
+        scale = rules.clip_scale(norm, max_grad_norm)
+        if self._fusable and rules.why_not_fused(self._optimizer) is None:
+            self._step_fused(grads, scale)
+        else:
+            self._step(grads, scale)
+        if not self.is_pure:
+            for shared, local in self._buffers.items():
+                shared.copy_(local.detach())
+        return None
 
     def _step(self, grads: dict[Tensor, Tensor], scale: float) -> None:
         for shared in self._local:

@@ -134,6 +134,16 @@ def step(
 
 
 @kernel
+def observations_are_finite(network: Network, steps: int) -> bool:
+    for layer in network.layers:
+        if layer.kind != INPUT and layer.parent == 0:
+            for value in layer.inputs[: layer.first_node[steps]].flat:
+                if not np.isfinite(value):
+                    return False
+    return True
+
+
+@kernel
 def _part(flat: Floats, layer: Layer) -> Floats:
     return flat[layer.offset : layer.offset + layer.weights.size].reshape(layer.weights.shape)
 

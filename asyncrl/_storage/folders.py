@@ -43,6 +43,22 @@ def locate_folder(folder: Path) -> Path:
     return _sibling(folder, "old")
 
 
+def remove_folder(folder: Path) -> None:
+    """Remove a folder, so that it is never seen half gone."""
+    doomed = _sibling(folder, "new")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed), ignore_errors=True)
+
+
+def tidy(parent: Path) -> None:
+    """Undo what a crash left of `replace_folder` calls inside `parent`."""
+    for old in parent.glob(".*.asyncrl-old"):
+        if not (folder := old.with_name(old.stem[1:])).exists():
+            old.rename(folder)
+    for leftover in [*parent.glob(".*.asyncrl-old"), *parent.glob(".*.asyncrl-new")]:
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
 def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
     """Put `files` into `folder`, each one whole, and leave its other contents alone."""
     if not folder.exists():
@@ -61,7 +77,7 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def _sibling(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name}.{suffix}")
+    return path.with_name(f".{path.name}.asyncrl-{suffix}")
 
 
 def _write_flushed(path: Path, content: bytes) -> None:

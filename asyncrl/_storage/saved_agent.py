@@ -1,5 +1,6 @@
 """A saved agent: a folder of torch state dicts and a JSON manifest."""
 
+import contextlib
 import io
 import json
 import pickle
@@ -16,6 +17,10 @@ from asyncrl._storage.folders import PathLike, locate_folder
 FORMAT = 1
 MANIFEST = "manifest.json"
 _LAST_SAVE = re.compile(r"(\d+)_(finish|except|checkpoint)")
+
+
+class NewerFormatError(ValueError):
+    """A later release wrote this."""
 
 
 def encode_state(name: str, state: Mapping[str, Any]) -> bytes:
@@ -62,7 +67,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if type(version) is not int or not isinstance(manifest.get("metadata", {}), dict):
         raise ValueError(f"Cannot read {path}: it is no asyncrl manifest. Restore or delete it.")
     if version > FORMAT:
-        raise ValueError(f"{path} has format {version}, newer than {FORMAT}; upgrade asyncrl.")
+        raise NewerFormatError(f"{path} has format {version}, newer than {FORMAT}; upgrade asyncrl.")
     return manifest
 
 
@@ -71,10 +76,8 @@ def find_saved_agent(dirname: PathLike) -> Path:
     folder = locate_folder(Path(dirname).expanduser())
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder; name a saved agent or a run's folder.")
-    numbered = [(_LAST_SAVE.fullmatch(path.name), path) for path in folder.iterdir()]
-    by_step = sorted(((int(match[1]), path) for match, path in numbered if match), reverse=True)
     candidates = [folder, locate_folder(folder / "best"), folder / "successful"]
-    for candidate in candidates + [path for _, path in by_step]:
+    for candidate in candidates + [path for _, path in numbered_saves(folder)]:
         if (candidate / "model.pt").exists() or (candidate / "model.safetensors").exists():
             return candidate
     runs = sorted(folder.glob("*/scores.txt"))
@@ -82,9 +85,26 @@ def find_saved_agent(dirname: PathLike) -> Path:
     raise ValueError(f"{folder} holds no model.pt; name a saved agent or a run's folder{example}.")
 
 
+def saved_metadata(dirname: PathLike) -> dict[str, Any]:
+    """The `metadata` of a saved agent, or of a run's latest save, without loading an agent."""
+    folder = find_saved_agent(dirname)
+    for _, latest in numbered_saves(Path(dirname).expanduser()):
+        with contextlib.suppress(ValueError):
+            return read_manifest(latest).get("metadata", {})
+    return read_manifest(folder).get("metadata", {})
+
+
+def numbered_saves(outdir: Path) -> list[tuple[int, Path]]:
+    """A run's `<step>_checkpoint`, `_except` and `_finish` folders, the latest step first."""
+    matches = [(_LAST_SAVE.fullmatch(path.name), path) for path in outdir.glob("*_*")]
+    return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+
+
 def all_finite(value: Any) -> bool:
     if isinstance(value, Mapping):
-        return all(map(all_finite, value.values()))
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return all(map(all_finite, value))
     return not isinstance(value, torch.Tensor) or bool(value.isfinite().all())
 
 
@@ -92,7 +112,10 @@ def _plain(value: Any, name: str) -> Any:
     if isinstance(value, np.ndarray):
         value = torch.from_numpy(value)
     if isinstance(value, torch.Tensor):
-        return value.detach().clone(memory_format=torch.contiguous_format)
+        copy = value.detach().clone(memory_format=torch.contiguous_format)
+        if not all_finite(copy):
+            raise FloatingPointError(f"{name} holds NaN or infinity, so it was not saved.")
+        return copy
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, Mapping):

@@ -1,6 +1,7 @@
 import abc
 import contextlib
 import copy
+import io
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from asyncrl._storage.folders import PathLike, replace_files
 from asyncrl.agents import _state
 
 _logger = logging.getLogger(__name__)
+_MOST_DROPPED_IN_A_ROW = 50
 
 
 class Agent(abc.ABC):
@@ -36,6 +38,7 @@ class Agent(abc.ABC):
     hyperparameters: tuple[str, ...] = ()
     training = True
     process_idx = 0
+    _dropped = _dropped_in_a_row = 0
 
     @abc.abstractmethod
     def act(self, obs: Any, info: Mapping[str, Any] | None = None) -> Any:
@@ -98,6 +101,27 @@ class Agent(abc.ABC):
         parts = self._parts().items()
         return {f"{name}.pt": saved_agent.encode_state(name, x.state_dict()) for name, x in parts}
 
+    def _decode(self, files: Mapping[str, bytes]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(torch.load(io.BytesIO(files[f"{name}.pt"]), weights_only=True))
+
+    def _note_update(self, problem: str | None) -> None:
+        """Report an update that was dropped for a non-finite `problem`, and stop if all are."""
+        if problem is None:
+            self._dropped_in_a_row = 0
+            return
+        self._dropped += 1
+        self._dropped_in_a_row += 1
+        if self._dropped_in_a_row >= _MOST_DROPPED_IN_A_ROW:
+            raise FloatingPointError(
+                f"{self._dropped_in_a_row} updates in a row were dropped for a non-finite "
+                f"{problem}. The weights are intact; mend its source, then resume."
+            )
+        if self._dropped.bit_count() == 1:  # The 1st, 2nd, 4th and so on.
+            _logger.warning(
+                "Dropped an update for a non-finite %s (%d so far).", problem, self._dropped
+            )
+
     def _manifest(self) -> dict[str, Any]:
         return {
             "format": saved_agent.FORMAT,
@@ -125,7 +149,7 @@ class Agent(abc.ABC):
         return None
 
     def _check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
-        """Raise ValueError if this agent cannot play an env with such observations and actions."""
+        """Raise MisfitError if this agent cannot play an env with such observations and actions."""
         return
 
     def _forget_rollout(self) -> None:

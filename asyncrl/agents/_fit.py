@@ -7,6 +7,8 @@ import gymnasium as gym
 import torch
 from torch.distributions import Categorical, Distribution
 
+from asyncrl._errors import MisfitError
+
 
 def check_actor_critic(run_model: Callable[[], Any], action_space: gym.Space[Any]) -> None:
     """`run_model` gives the model's output for a batch of one real observation."""
@@ -15,18 +17,18 @@ def check_actor_critic(run_model: Callable[[], Any], action_space: gym.Space[Any
             output = run_model()
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         cause = " ".join(str(error).split())
-        raise ValueError(
+        raise MisfitError(
             f"The model does not take this env's observations: {cause}. "
             "Size its first layers from env.observation_space, and let phi return float32."
         ) from error
     policy, value = output if isinstance(output, tuple) and len(output) == 2 else (None, None)
     if not isinstance(policy, Distribution) or not torch.is_tensor(value) or value.numel() != 1:
-        raise ValueError(
+        raise MisfitError(
             "The model must return an action distribution and one value. "
             "End it with Branched(policy layers and a head, nn.Linear(width, 1))."
         )
     if policy.batch_shape != (1,):
-        raise ValueError(
+        raise MisfitError(
             f"The policy has batch shape {list(policy.batch_shape)} for one observation, not [1]. "
             "Wrap it in torch.distributions.Independent, or flatten its input."
         )
@@ -38,7 +40,7 @@ def check_actor_critic(run_model: Callable[[], Any], action_space: gym.Space[Any
         fits = action_space.shape == tuple(policy.event_shape)
         offered = f"gives actions of shape {tuple(policy.event_shape)}"
     if not fits:
-        raise ValueError(
+        raise MisfitError(
             f"The model {offered}, but the env's action space is {action_space}. "
             "Size the policy's last layer from env.action_space."
         )

@@ -137,10 +137,10 @@ class A3C(Agent):
             scale /= steps
         policy_scale = scale * self.pi_loss_coef
         weights = LossWeights(policy_scale, policy_scale * self.beta, scale * self.v_loss_coef)
-        norm, entropy = self._learner.learn(advantages, weights, self.max_grad_norm)
-        if not math.isfinite(norm):
-            source = "reward" if not math.isfinite(sum(rewards)) else "observation or model output"
-            raise FloatingPointError(f"A non-finite {source} spoilt an update, which was dropped.")
+        entropy, problem = self._learner.learn(advantages, weights, self.max_grad_norm)
+        self._note_update(problem if math.isfinite(sum(rewards)) else "reward")
+        if problem:
+            return
 
         value = sum(values[:-1]) / steps
         self.average_value += (1 - self.average_value_decay**steps) * (value - self.average_value)

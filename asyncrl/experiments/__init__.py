@@ -1,0 +1,17 @@
+"""Running agents: training, evaluation, hooks and output folders."""
+
+from asyncrl._storage.saved_agent import saved_metadata
+from asyncrl.experiments._evaluation import eval_performance
+from asyncrl.experiments._hooks import EvaluationHook, LinearInterpolationHook, StepHook
+from asyncrl.experiments._output_dir import prepare_output_dir
+from asyncrl.experiments._train_async import train_agent_async
+
+__all__ = [
+    "EvaluationHook",
+    "LinearInterpolationHook",
+    "StepHook",
+    "eval_performance",
+    "prepare_output_dir",
+    "saved_metadata",
+    "train_agent_async",
+]

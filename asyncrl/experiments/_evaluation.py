@@ -1,0 +1,96 @@
+"""Playing games to measure a policy."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from asyncrl._checks import whole_number
+from asyncrl._episodes import Game, Player, seed_unless_seeded
+from asyncrl.agents import Agent
+from asyncrl.utils._random import derive_seed, last_seed
+
+
+def eval_performance(
+    env: Any,
+    agent: Agent,
+    n_steps: int | None,
+    n_episodes: int | None,
+    max_episode_len: int | None = None,
+    logger: logging.Logger | None = None,
+) -> dict[str, float]:
+    """Play for `n_steps` or for `n_episodes` games, without learning. Set exactly one.
+
+    An unfinished game counts only if none finished.
+
+    Returns:
+        The scores' `mean`, `median`, `stdev`, `max` and `min`; the same for the games'
+        lengths, as `length_mean` and so on; the number of `episodes`; and how many of
+        them were `truncated` by a limit.
+    """
+    logger = logger or logging.getLogger(__name__)
+    n_steps, n_episodes = check_length("n_steps", n_steps, "n_episodes", n_episodes)
+    if max_episode_len is not None:
+        max_episode_len = whole_number("max_episode_len", max_episode_len)
+    player = Player(env, max_episode_len)
+    player.reset(seed_unless_seeded(env, derive_seed(last_seed())))
+    games = play_games(player, agent, n_steps, n_episodes, keep_going=lambda: True)
+    for number, game in enumerate(games, 1):
+        logger.debug("Game %d scored %g in %d steps", number, game.score, game.steps)
+    stats = summarise(games)
+    logger.log(logging.WARNING if stats["truncated"] else logging.INFO, "%s", describe(stats))
+    return stats
+
+
+def check_length(
+    steps_name: str, steps: int | None, episodes_name: str, episodes: int | None
+) -> tuple[int | None, int | None]:
+    if (steps is None) == (episodes is None):
+        raise ValueError(
+            f"{steps_name} is {steps} and {episodes_name} is {episodes}; set exactly one to None."
+        )
+    if steps is None:
+        return None, whole_number(episodes_name, episodes)
+    return whole_number(steps_name, steps), None
+
+
+def play_games(
+    player: Player,
+    agent: Agent,
+    n_steps: int | None,
+    n_episodes: int | None,
+    keep_going: Callable[[], bool],
+) -> list[Game]:
+    """Play from a freshly reset `player`. Gives no games if `keep_going` says to stop."""
+    games: list[Game] = []
+    steps = 0
+    with agent.eval_mode():
+        while steps != n_steps and len(games) != n_episodes:
+            if not keep_going():
+                return []
+            if player.needs_reset:
+                player.reset()
+            reward, done, reset, game = player.step(agent.act(player.obs, player.info))
+            steps += 1
+            agent.observe(player.obs, reward, done, reset or steps == n_steps, player.info)
+            if game:
+                games.append(game)
+    return games or [player.game_so_far()]
+
+
+def summarise(games: list[Game]) -> dict[str, float]:
+    stats: dict[str, float] = {"episodes": len(games), "truncated": sum(g.cut_off for g in games)}
+    for prefix, values in [("", [g.score for g in games]), ("length_", [g.steps for g in games])]:
+        with np.errstate(invalid="ignore"):
+            stats[f"{prefix}mean"] = float(np.mean(values))
+            stats[f"{prefix}median"] = float(np.median(values))
+            stats[f"{prefix}stdev"] = float(np.std(values, ddof=1)) if len(values) > 1 else 0.0
+        stats[f"{prefix}max"], stats[f"{prefix}min"] = float(max(values)), float(min(values))
+    return stats
+
+
+def describe(stats: dict[str, float]) -> str:
+    games = f"{stats['episodes']} game{'s' * (stats['episodes'] != 1)}"
+    cut = f"; {stats['truncated']} cut off by a time limit" if stats["truncated"] else ""
+    return f"mean score {stats['mean']:.5g} over {games}{cut}"

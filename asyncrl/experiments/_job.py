@@ -1,0 +1,104 @@
+"""What a run was asked to do, checked before anything starts."""
+
+import dataclasses
+import math
+import multiprocessing
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from asyncrl._checks import MAX_WORKERS, real_number, whole_number
+from asyncrl.agents import Agent
+from asyncrl.experiments._evaluation import check_length
+
+_WHOLE_NUMBERS = {
+    "processes": (1, MAX_WORKERS),
+    "envs_per_worker": (1, 256),
+    "steps": (1,),
+    "step_offset": (0,),
+    "max_restarts": (0,),
+    "keep_checkpoints": (1,),
+}
+_OPTIONAL_COUNTS = ("eval_interval", "max_episode_len", "checkpoint_freq")
+_OPTIONAL_SECONDS = ("checkpoint_seconds", "stall_timeout")
+
+
+@dataclasses.dataclass(kw_only=True)
+class Settings:
+    """The plain arguments of `train_agent_async`. Each checkpoint records them."""
+
+    processes: int
+    envs_per_worker: int
+    steps: int
+    step_offset: int
+    eval_interval: int | None
+    eval_n_steps: int | None
+    eval_n_episodes: int | None
+    max_episode_len: int | None
+    successful_score: float | None
+    save_best_so_far_agent: bool
+    use_tensorboard: bool
+    profile: bool
+    random_seeds: Sequence[int]
+    checkpoint_freq: int | None
+    checkpoint_seconds: float | None
+    keep_checkpoints: int
+    stall_timeout: float | None
+    max_restarts: int
+    start_method: str
+
+    def __post_init__(self) -> None:
+        for name, bounds in _WHOLE_NUMBERS.items():
+            setattr(self, name, whole_number(name, getattr(self, name), *bounds))
+        for name in _OPTIONAL_COUNTS:
+            if getattr(self, name) is not None:
+                setattr(self, name, whole_number(name, getattr(self, name)))
+        for name in _OPTIONAL_SECONDS:
+            if getattr(self, name) is not None:
+                setattr(self, name, real_number(name, getattr(self, name), 0.01))
+        if self.successful_score is not None:
+            real_number("successful_score", self.successful_score, -math.inf)
+        if self.step_offset > self.steps:
+            raise ValueError(f"step_offset is {self.step_offset}; keep it within {self.steps} steps.")
+        if self.eval_interval is not None:
+            self.eval_n_steps, self.eval_n_episodes = check_length(
+                "eval_n_steps", self.eval_n_steps, "eval_n_episodes", self.eval_n_episodes
+            )
+        elif self.successful_score is not None:
+            raise ValueError("successful_score needs evaluations; set eval_interval.")
+        self.random_seeds = [whole_number("A random seed", s, 0) for s in self.random_seeds]
+        if len(self.random_seeds) < self.processes:
+            raise ValueError(
+                f"random_seeds has {len(self.random_seeds)} seeds; "
+                f"give one for each of the {self.processes} processes."
+            )
+        if self.start_method not in (known := multiprocessing.get_all_start_methods()):
+            raise ValueError(f"start_method is {self.start_method!r}; use one of {known}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """Everything that all workers get."""
+
+    settings: Settings
+    agent: Agent
+    make_agent: Callable[[int], Agent] | None
+    make_env: Callable[[int, bool], Any]
+    step_hooks: Sequence[Callable[..., None]]
+    evaluation_hooks: Sequence[Callable[..., None]]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.agent, Agent):
+            raise TypeError(f"agent is {self.agent!r}; pass an asyncrl agent, or make_agent.")
+        if not callable(self.make_env):
+            raise TypeError(f"make_env is {self.make_env!r}; pass a function of (index, test).")
+        for hook in [*self.step_hooks, *self.evaluation_hooks]:
+            if not callable(hook):
+                raise TypeError(f"The hook {hook!r} cannot be called; pass a function.")
+            if not getattr(hook, "support_train_agent_async", True):
+                raise ValueError(f"{hook!r} does not support train_agent_async; leave it out.")
+
+
+def default_start_method() -> str:
+    """Forking is quickest and shares the most memory, but macOS's system libraries forbid it."""
+    return "fork" if sys.platform == "linux" else "spawn"

@@ -1,0 +1,100 @@
+"""What workers tell the supervisor, and the socket that carries it."""
+
+import pickle
+import socket
+import struct
+from typing import Any, NamedTuple
+
+Files = dict[str, bytes]
+Statistics = list[tuple[str, float]]
+
+
+class Ready(NamedTuple):
+    spaces: dict[str, str]
+    columns: list[str]
+
+
+class GameEnded(NamedTuple):
+    step: int
+    score: float
+    length: int
+
+
+class EvaluationBegan(NamedTuple):
+    step: int
+    files: Files
+
+
+class EvaluationEnded(NamedTuple):
+    step: int
+    stats: dict[str, float]
+    extra: Statistics
+
+
+class CheckpointDue(NamedTuple):
+    step: int
+    files: Files
+
+
+class Logged(NamedTuple):
+    level: int
+    text: str
+
+
+class Profiled(NamedTuple):
+    seconds: dict[str, float]
+    steps: int
+    pstats: bytes
+
+
+class Finished(NamedTuple):
+    """The worker has nothing left to do but close its envs."""
+
+
+class Refused(NamedTuple):
+    """The agent and the env do not go together."""
+
+    reason: str
+
+
+class Failed(NamedTuple):
+    reason: str
+
+
+_LENGTH = struct.Struct("!Q")
+
+
+def send(connection: socket.socket, message: tuple[Any, ...]) -> None:
+    body = pickle.dumps(message)
+    connection.sendall(_LENGTH.pack(len(body)) + body)
+
+
+class Inbox:
+    """Reads without blocking, so a worker that stops in mid-message holds nobody up."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.connection, self.is_open = connection, True
+        self._buffer = bytearray()
+
+    def read(self) -> list[Any]:
+        """The whole messages that have arrived. A busy sender cannot keep this going."""
+        for _ in range(64):
+            try:
+                chunk = self.connection.recv(1 << 18)
+            except BlockingIOError:
+                break
+            except ConnectionError:
+                chunk = b""
+            if not chunk:
+                self.is_open = False
+                break
+            self._buffer += chunk
+        messages = []
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                break
+            messages.append(pickle.loads(self._buffer[_LENGTH.size : end]))
+            del self._buffer[:end]
+        return messages

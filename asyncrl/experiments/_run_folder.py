@@ -1,0 +1,143 @@
+"""A run's output folder. A write that fails, as on a full disk, is kept and tried again."""
+
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+
+from asyncrl._storage import folders
+from asyncrl._storage.saved_agent import MANIFEST, numbered_saves, read_manifest
+from asyncrl.experiments._checkpoints import SCORES
+from asyncrl.experiments._messages import Files
+from asyncrl.experiments._mirror import Mirror
+
+EPISODES = "episodes.csv"
+_EPISODE_HEADER = b"step,elapsed,worker,score,length\n"
+_SECONDS_BETWEEN_TRIES = 5.0
+
+
+class RunFolder:
+    def __init__(self, path: Path, mirror: Mirror | None, logger: logging.Logger) -> None:
+        folders.check_writable(path)
+        self.path, self._mirror, self._logger = path, mirror, logger
+        self._lock = filelock.FileLock(path / ".lock", thread_local=False)
+        self._unwritten: dict[str, Callable[[], None]] = {}
+        self._episode_rows = bytearray()
+        self._retry_at = 0.0
+        self.write_error: OSError | None = None
+
+    def lock(self) -> None:
+        """Create the folder if need be, and keep other trainers out of it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        if not self._lock.is_locked:
+            try:
+                self._lock.acquire(timeout=1)
+            except filelock.Timeout:
+                raise ValueError(
+                    f"Another trainer is using {self.path}. Stop it, or choose another outdir."
+                ) from None
+
+    def claim(self) -> None:
+        """Lock a folder that did not exist at the start, unless another run has taken it since."""
+        if not self._lock.is_locked:
+            self.lock()
+            self.require_no_run()
+
+    def require_no_run(self) -> None:
+        if self.holds_run():
+            raise ValueError(
+                f"{self.path} already holds a run. Pass resume=True to go on with it, "
+                "or choose another outdir."
+            )
+
+    def unlock(self) -> None:
+        self._lock.release(force=True)
+
+    def holds_run(self) -> bool:
+        names = (SCORES, MANIFEST, "best", "successful")
+        return any((self.path / name).exists() for name in names) or bool(numbered_saves(self.path))
+
+    def read_scores(self) -> str:
+        path = self.path / SCORES
+        return path.read_text(encoding="utf-8-sig") if path.exists() else ""
+
+    def saved_score(self, name: str) -> float | None:
+        """The score that `best` or `successful` earned."""
+        return read_manifest(folders.locate_folder(self.path / name)).get("score")
+
+    def begin(self, step: int, scores: str) -> None:
+        """Drop what an earlier call logged past `step`, and the remains of its unfinished saves."""
+        folders.tidy(self.path)
+        self.write_file(SCORES, scores.encode())
+        path, kept = self.path / EPISODES, _EPISODE_HEADER
+        if path.exists():
+            rows = path.read_bytes().splitlines(keepends=True)
+            kept += b"".join(row for row in rows if _is_episode_up_to(row, step))
+        self.write_file(EPISODES, kept)
+
+    def add_episode(self, *cells: float) -> None:
+        self._episode_rows += f"{','.join(map(str, cells))}\n".encode()
+        self._unwritten.setdefault("episode rows", self._append_episodes)
+
+    def write_file(self, name: str, content: bytes) -> None:
+        self._unwritten[name] = functools.partial(folders.replace_files, self.path, {name: content})
+
+    def write_folder(self, name: str, step: int, files: Files) -> None:
+        self._unwritten[name] = functools.partial(self._write_folder, name, step, files)
+
+    def write_checkpoint(self, step: int, files: Files, keep: int) -> None:
+        def write() -> None:
+            self._write_folder(f"{step}_checkpoint", step, files)
+            saves = numbered_saves(self.path)
+            older = [path for at, path in saves if at < step and path.name.endswith("_checkpoint")]
+            for path in older[keep - 1 :]:
+                folders.remove_folder(path)
+
+        self.flush()
+        self._unwritten["checkpoint"] = write  # Supersedes one that could not be written.
+
+    def flush(self, *, now: bool = False) -> None:
+        """Carry out the writes, in order. Sets `write_error` while any is left."""
+        if not now and time.monotonic() < self._retry_at:
+            return
+        failure = None
+        for name, write in list(self._unwritten.items()):
+            try:
+                write()
+                del self._unwritten[name]
+            except OSError as error:
+                failure = failure or error
+        if failure:
+            self._retry_at = time.monotonic() + _SECONDS_BETWEEN_TRIES
+            if not self.write_error and not now:
+                self._logger.warning(
+                    "Cannot write to %s: %s. Training goes on, and saving is tried again.",
+                    self.path,
+                    failure.strerror or failure,
+                )
+        self.write_error = failure
+
+    def is_written(self, name: str) -> bool:
+        return name not in self._unwritten
+
+    def _write_folder(self, name: str, step: int, files: Files) -> None:
+        folders.replace_folder(self.path / name, files)
+        if self._mirror:
+            self._mirror.upload(name, step, files)
+
+    def _append_episodes(self) -> None:
+        if not self.is_written(EPISODES):
+            raise self.write_error or OSError(f"{EPISODES} could not be started")
+        with (self.path / EPISODES).open("ab", buffering=0) as file:
+            while self._episode_rows:  # A full disk may take only a part.
+                del self._episode_rows[: file.write(self._episode_rows)]
+
+
+def _is_episode_up_to(row: bytes, step: int) -> bool:
+    with contextlib.suppress(ValueError):
+        return row.endswith(b"\n") and int(row.split(b",")[0]) <= step
+    return False

@@ -1,0 +1,91 @@
+"""Carry what a hook sets in one worker, such as the learning rate, to every other process."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from asyncrl.agents import Agent
+
+
+class _Place(NamedTuple):
+    """Where a number lives: on the agent, or in a group of one of its optimizers."""
+
+    key: str
+    optimizer: str | None = None
+    group: int = 0
+    index: int | None = None  # into a tuple, such as Adam's betas
+
+    def holder(self, agent: Agent) -> dict[str, Any]:
+        if self.optimizer is None:
+            return vars(agent)
+        return getattr(agent, self.optimizer).param_groups[self.group]
+
+    def get(self, agent: Agent) -> Any:
+        value = self.holder(agent)[self.key]
+        return value if self.index is None else value[self.index]
+
+    def set(self, agent: Agent, number: float) -> None:
+        holder, value = self.holder(agent), None if math.isnan(number) else number
+        if isinstance(self.get(agent), int) and number.is_integer():
+            value = int(number)
+        if self.index is None:
+            holder[self.key] = value
+        else:
+            old = holder[self.key]
+            holder[self.key] = (*old[: self.index], value, *old[self.index + 1 :])
+
+
+class SharedSettings:
+    """Each worker notes the values that it changed, and when. The latest change holds."""
+
+    def __init__(self, workers: int, agent: Agent) -> None:
+        self.places = _find_numbers(agent)
+        self.table = torch.zeros(2, len(self.places), workers).double().share_memory_()
+
+
+class SettingsView:
+    """One process's side of SharedSettings."""
+
+    def __init__(self, shared: SharedSettings, agent: Agent) -> None:
+        self._places, self._agent = shared.places, agent
+        self._values, self._steps = shared.table.numpy()
+        self._known = [place.get(agent) for place in self._places]
+        self._known_steps = [0.0] * len(self._places)
+
+    def exchange(self, worker: int, step: int) -> None:
+        """Publish what changed here since the last call, and take up other changes."""
+        changed = []
+        for i, place in enumerate(self._places):
+            value = place.get(self._agent)
+            if value != self._known[i]:
+                self._values[i, worker] = math.nan if value is None else value
+                self._steps[i, worker] = self._known_steps[i] = step
+                self._known[i] = value
+                changed.append(i)
+        self.adopt(keep=changed)
+
+    def adopt(self, keep: list[int] | None = None) -> None:
+        for i, step in enumerate(self._steps.max(axis=1).tolist()):
+            if step > self._known_steps[i] and i not in (keep or ()):
+                place = self._places[i]
+                place.set(self._agent, self._values.item(i, self._steps[i].argmax()))
+                self._known[i], self._known_steps[i] = place.get(self._agent), step
+
+
+def _find_numbers(agent: Agent) -> list[_Place]:
+    own = {key: vars(agent)[key] for key in agent.hyperparameters if key in vars(agent)}
+    places = [_Place(key) for key, value in own.items() if value is None or _is_number(value)]
+    for name, part in agent._parts().items():
+        for index, group in enumerate(getattr(part, "param_groups", [])):
+            for key, value in group.items():
+                if _is_number(value):
+                    places.append(_Place(key, name, index))
+                elif isinstance(value, tuple) and all(map(_is_number, value)):
+                    places += [_Place(key, name, index, i) for i in range(len(value))]
+    return places
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number) and not isinstance(value, bool)

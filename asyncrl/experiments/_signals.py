@@ -1,0 +1,81 @@
+"""Signals ask the supervisor to save. Workers leave them to it."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NoReturn, Self
+
+# Windows has neither.
+SAVE_SIGNAL = getattr(signal, "SIGUSR1", None)
+STACK_SIGNAL = getattr(signal, "SIGUSR2", None)
+_HANDLED = [signal.SIGINT, signal.SIGTERM, *filter(None, [SAVE_SIGNAL])]
+
+
+class Signals:
+    """While open, notes signals for the supervisor's loop. Only the main thread gets any."""
+
+    def __init__(self) -> None:
+        self.stop: int | None = None
+        self.save = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in _HANDLED:
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        if number == SAVE_SIGNAL:
+            self.save = True
+        elif self.stop is None:
+            self.stop = number
+        elif number == signal.SIGINT:
+            raise KeyboardInterrupt
+
+
+def pass_on(number: int) -> NoReturn:
+    """End the call as the signal would have, had the trainer not held it back."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    signal.raise_signal(number)
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+@contextlib.contextmanager
+def held_for_child() -> Iterator[None]:
+    """Block the signals, so that a child started here meets none before it is ready."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def leave_signals_to_supervisor() -> None:
+    """Terminals and job schedulers signal the whole process group."""
+    worker = os.getpid()
+
+    # Not SIG_IGN, which an env's own subprocesses would inherit, so that it could not end them.
+    def ignore(number: int, _: FrameType | None) -> None:
+        if os.getpid() != worker and number == signal.SIGTERM:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    for number in _HANDLED:
+        signal.signal(number, ignore)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)

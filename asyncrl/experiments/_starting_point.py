@@ -1,0 +1,44 @@
+"""Work out where a call starts: afresh, at an offset, or from a checkpoint."""
+
+import logging
+
+from asyncrl._storage.folders import locate_folder
+from asyncrl.experiments._checkpoints import RunState, newest_checkpoint
+from asyncrl.experiments._job import Job
+from asyncrl.experiments._mirror import Mirror
+from asyncrl.experiments._run_folder import RunFolder
+
+
+def find_starting_point(
+    job: Job, folder: RunFolder, mirror: Mirror | None, resume: bool, logger: logging.Logger
+) -> RunState | None:
+    """Load the agent if there is a checkpoint. Returns None if the run is already complete."""
+    settings = job.settings
+    goes_on = resume or settings.step_offset > 0
+    if folder.path.exists() or (mirror and resume):
+        folder.lock()
+    if not goes_on:
+        folder.require_no_run()
+        if mirror and mirror.holds_run():
+            raise ValueError("The mirror already holds a run. Pass resume=True, or another URL.")
+    elif mirror:
+        mirror.resume(fetch=resume and not folder.holds_run())
+
+    found = newest_checkpoint(folder.path, logger) if resume else None
+    if found is None:
+        state = RunState(step=settings.step_offset, scores=folder.read_scores())
+    else:
+        path, state = found
+        score, target = folder.saved_score("successful"), settings.successful_score
+        has_succeeded = score is not None and target is not None and score >= target
+        job.agent.load(locate_folder(folder.path / "successful") if has_succeeded else path)
+        is_finished = state.step >= settings.steps and not state.pending
+        if has_succeeded or (is_finished and (folder.path / f"{state.step}_finish").exists()):
+            logger.info("The run in %s is already complete.", folder.path)
+            return None
+        if state.step > settings.steps:
+            raise ValueError(f"steps is {settings.steps}, but {path} is past that; raise steps.")
+        logger.info("Resuming at step %s.", f"{state.step:,}")
+    best_scores = [x for x in (state.best_score, folder.saved_score("best")) if x is not None]
+    state.best_score = max(best_scores, default=None)
+    return state

@@ -1,0 +1,166 @@
+"""The entry point for asynchronous training."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asyncrl._checks import MAX_WORKERS, import_extra, whole_number
+from asyncrl._storage.folders import PathLike
+from asyncrl.agents import Agent
+from asyncrl.experiments._job import Job, Settings, default_start_method
+from asyncrl.experiments._mirror import Mirror
+from asyncrl.experiments._run_folder import RunFolder
+from asyncrl.experiments._signals import Signals, pass_on
+from asyncrl.experiments._starting_point import find_starting_point
+from asyncrl.experiments._supervisor import Supervisor
+from asyncrl.utils import available_cores
+from asyncrl.utils._random import last_seed
+
+
+def train_agent_async(
+    outdir: PathLike,
+    processes: int | None = None,
+    make_env: Callable[[int, bool], Any] | None = None,
+    profile: bool = False,
+    steps: int = 8 * 10**7,
+    eval_interval: int | None = 10**6,
+    eval_n_steps: int | None = None,
+    eval_n_episodes: int | None = 10,
+    eval_success_threshold: float = 0.0,
+    max_episode_len: int | None = None,
+    step_offset: int = 0,
+    successful_score: float | None = None,
+    agent: Agent | None = None,
+    make_agent: Callable[[int], Agent] | None = None,
+    global_step_hooks: Sequence[Callable[[Any, Any, int], None]] = (),
+    evaluation_hooks: Sequence[Callable[..., None]] = (),
+    save_best_so_far_agent: bool = True,
+    use_tensorboard: bool = False,
+    logger: logging.Logger | None = None,
+    random_seeds: Sequence[int] | None = None,
+    stop_event: Any = None,
+    exception_event: Any = None,
+    use_shared_memory: bool = True,
+    *,
+    envs_per_worker: int = 1,
+    resume: bool = False,
+    resume_command: str | None = None,
+    checkpoint_freq: int | None = None,
+    checkpoint_seconds: float | None = 300,
+    keep_checkpoints: int = 3,
+    stall_timeout: float | None = 600,
+    max_restarts: int = 0,
+    start_method: str | None = None,
+    mirror: str | None = None,
+    mirror_options: Mapping[str, Any] | None = None,
+) -> Agent:
+    """Train one shared agent in several worker processes, and return it.
+
+    Args:
+        outdir: Gets scores.txt, episodes.csv and the saved agents.
+        processes: How many workers. None: one for each core that this job may use.
+        make_env: Called in the workers as (index, test), to make a Gymnasium env.
+        profile: Print where a step's time goes, and write cProfile's profile-<worker>.out.
+        steps: The global step to end at.
+        eval_interval: Evaluate at each multiple of this step. None: never.
+        eval_n_steps, eval_n_episodes: The length of an evaluation. Exactly one is None.
+        eval_success_threshold: Has no effect, as in PFRL.
+        max_episode_len: Cut episodes off at this many steps.
+        step_offset: The number of steps already taken.
+        successful_score: Stop when an evaluation's mean reaches this.
+        agent: The agent to train. When the call ends, it holds the trained weights.
+        make_agent: Called as (index) to give each worker an agent of its own. Its
+            model and optimizer are replaced by the shared ones.
+        global_step_hooks: Called as (env, agent, step) after each step.
+        evaluation_hooks: See `EvaluationHook`.
+        save_best_so_far_agent: Keep the weights with the highest mean in best/.
+        use_tensorboard: Log evaluations for TensorBoard too.
+        logger: Gets all messages. Progress is shown if it is enabled for INFO.
+        random_seeds: One for each worker. The default follows `set_random_seed`.
+        stop_event: Set it to end the run early. It is set when the run ends.
+        exception_event: Set it to end the run as failed. It is set if the run fails.
+        use_shared_memory: Must be True.
+        envs_per_worker: Each worker plays this many envs in turn, a rollout at a time.
+            Training envs get the indices 0 to processes * envs_per_worker - 1.
+        resume: Go on from the newest whole checkpoint in `outdir`, if there is one.
+        resume_command: Shown as the way to go on, if the run is cut short.
+        checkpoint_freq, checkpoint_seconds: Save this often, in steps and in time.
+        keep_checkpoints: How many of those saves to keep.
+        stall_timeout: A worker that takes no step for this many seconds has crashed.
+        max_restarts: How many crashed workers to replace, in all, before giving up.
+        start_method: "fork" (the default on Linux), "spawn" (elsewhere) or "forkserver".
+        mirror: An fsspec URL, such as "s3://bucket/run", that gets a copy of each save.
+        mirror_options: For fsspec, such as an endpoint and keys. They are never saved.
+
+    Raises:
+        ValueError: An argument is wrong, or the agent does not fit the env.
+        asyncrl.WorkerError: A worker raised, died or stalled.
+    """
+    logger = logger or logging.getLogger("asyncrl.experiments")
+    if processes is None:
+        processes = min(available_cores(), MAX_WORKERS)
+    processes = whole_number("processes", processes, 1, MAX_WORKERS)
+    settings = Settings(
+        processes=processes,
+        envs_per_worker=envs_per_worker,
+        steps=steps,
+        step_offset=step_offset,
+        eval_interval=eval_interval,
+        eval_n_steps=eval_n_steps,
+        eval_n_episodes=eval_n_episodes,
+        max_episode_len=max_episode_len,
+        successful_score=successful_score,
+        save_best_so_far_agent=bool(save_best_so_far_agent),
+        use_tensorboard=use_tensorboard,
+        profile=profile,
+        random_seeds=[last_seed()] * processes if random_seeds is None else random_seeds,
+        checkpoint_freq=checkpoint_freq,
+        checkpoint_seconds=checkpoint_seconds,
+        keep_checkpoints=keep_checkpoints,
+        stall_timeout=stall_timeout,
+        max_restarts=max_restarts,
+        start_method=start_method or default_start_method(),
+    )
+    if not use_shared_memory:
+        raise ValueError("use_shared_memory is False, but workers learn through it; leave it on.")
+    if use_tensorboard:
+        import_extra("torch.utils.tensorboard", "tensorboard")
+    job = Job(
+        settings=settings,
+        agent=make_agent(0) if agent is None and make_agent else agent,  # type: ignore[arg-type]
+        make_agent=make_agent,
+        make_env=make_env,  # type: ignore[arg-type]
+        step_hooks=list(global_step_hooks),
+        evaluation_hooks=list(evaluation_hooks),
+    )
+    path, remote = Path(outdir).expanduser().absolute(), None
+    if mirror is not None:
+        remote = Mirror(mirror, mirror_options or {}, path, settings.keep_checkpoints, logger)
+    folder, signals = RunFolder(path, remote, logger), Signals()
+    hint = f"To go on: {resume_command}" if resume_command else "To go on, pass resume=True."
+
+    try:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(folder.unlock)
+            cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)  # Idle threads spin, on cores that the workers need.
+            if state := find_starting_point(job, folder, remote, resume, logger):
+                if note := job.agent._prepare_for_workers():
+                    logger.info("%s", note)
+                cleanup.callback(job.agent._forget_rollout)
+                events = stop_event, exception_event
+                with signals, remote.uploading(signals) if remote else contextlib.nullcontext():
+                    Supervisor(job, folder, state, signals, events, hint, logger).run()
+    except Exception:
+        if exception_event is not None:
+            exception_event.set()
+        raise
+    if stop_event is not None:
+        stop_event.set()
+    if signals.stop is not None:
+        pass_on(signals.stop)
+    return job.agent

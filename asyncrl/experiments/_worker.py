@@ -1,0 +1,189 @@
+"""The loop that every worker runs."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from asyncrl._episodes import Player, seed_unless_seeded
+from asyncrl._errors import MisfitError
+from asyncrl.experiments import _messages as messages
+from asyncrl.experiments import _profile as stages
+from asyncrl.experiments._board import RUNNING, STARTING, Board
+from asyncrl.experiments._evaluation import play_games, summarise
+from asyncrl.experiments._job import Job
+from asyncrl.experiments._shared_settings import SettingsView
+from asyncrl.utils._random import derive_seed, seed_generators, separate_stream
+
+_TRAINING, _ENV, _EVALUATION = range(3)  # Keys of a worker's random streams.
+
+
+class Assignment(NamedTuple):
+    """What sets one worker apart."""
+
+    number: int
+    seed: int
+    evaluations: dict[int, messages.Files]  # Snapshots that a crash or a stop left unplayed.
+
+
+class Worker:
+    def __init__(
+        self, job: Job, board: Board, assignment: Assignment, send: Callable[[Any], None]
+    ) -> None:
+        self._job, self._settings, self._board, self._send = job, job.settings, board, send
+        self._index, self._seed, self._unplayed = assignment
+        self._agent = job.agent
+        self._test_player: Player | None = None
+        self._profiler = stages.Profiler() if job.settings.profile else None
+        self._envs = contextlib.ExitStack()
+
+    def run(self) -> None:
+        with self._envs:
+            seed_generators(derive_seed(self._seed, _TRAINING))
+            self._make_agent()
+            players = self._start_envs()
+            if not players:
+                return
+            while self._board.phase[0] == STARTING:
+                time.sleep(0.005)
+            for step, files in self._unplayed.items():
+                frozen = self._agent._snapshot()
+                frozen._decode(files)
+                self._evaluate(frozen, step)
+            self._train(players)
+            self._send(messages.Finished())
+
+    def _train(self, players: list[Player]) -> None:
+        """Play the envs in turn, one rollout each, until the steps run out."""
+        agent, board, index, settings = self._agent, self._board, self._index, self._settings
+        timed = self._profiler.timed if self._profiler else lambda _, function: function
+        act, observe = timed(stages.ACT, agent.act), timed(stages.OBSERVE, agent.observe)
+        step_env, reset_env = timed(stages.ENV_STEP, Player.step), timed(stages.ENV_RESET, Player.reset)
+        hooks = [timed(stages.HOOKS, hook) for hook in self._job.step_hooks]
+        chores = [
+            (interval, chore)
+            for interval, chore in [
+                (settings.eval_interval, self._begin_evaluation),
+                (settings.checkpoint_freq, self._checkpoint),
+            ]
+            if interval
+        ]
+        shares_settings = bool(hooks or self._job.evaluation_hooks)
+        turn = last_step = 0
+        if self._profiler:
+            self._profiler.start()
+        while board.phase[0] == RUNNING and (step := board.steps.increment()) <= settings.steps:
+            board.heartbeats[index] += 1
+            player = players[turn % len(players)]
+            reward, done, reset, game = step_env(player, act(player.obs, player.info))
+            observe(player.obs, reward, done, reset, player.info)
+            if game:
+                self._send(messages.GameEnded(step, game.score, game.steps))
+            for hook in hooks:
+                hook(player.env, agent, step)
+            for interval, chore in chores:
+                if step % interval == 0:
+                    chore(step)
+            if player.needs_reset:
+                reset_env(player)
+            if not agent._is_mid_rollout():
+                turn += 1
+                if shares_settings:
+                    self._shared_settings.exchange(index, step)
+            last_step = step
+        if last_step:
+            self._shared_settings.exchange(index, last_step)
+        if self._profiler:
+            self._profiler.pause()
+            self._send(self._profiler.report())
+
+    def _make_agent(self) -> None:
+        if self._job.make_agent is not None:
+            self._agent = self._job.make_agent(self._index)
+            vars(self._agent).update(self._job.agent._parts())
+            self._agent._forget_rollout()
+        self._agent.process_idx, self._agent.training = self._index, True
+        self._shared_settings = SettingsView(self._board.settings, self._agent)
+        self._shared_settings.adopt()
+
+    def _start_envs(self) -> list[Player]:
+        """Make and reset the training envs. Returns none if the agent cannot play them."""
+        count = self._settings.envs_per_worker
+        players = [self._make_player(self._index * count + k, test=False) for k in range(count)]
+        env = players[0].env
+        try:
+            for k, player in enumerate(players):
+                self._first_reset(player, derive_seed(self._seed, _ENV, k))
+            if self._index == 0:
+                with separate_stream(self._seed):
+                    self._agent._check_fit(players[0].obs, env.action_space)
+        except MisfitError as error:
+            self._send(messages.Refused(str(error)))
+            return []
+        spaces = {"observation": str(env.observation_space), "action": str(env.action_space)}
+        names = [name for name, _ in [*self._agent.get_statistics(), *_env_statistics(env)]]
+        self._send(messages.Ready(spaces, names))
+        return players
+
+    def _make_player(self, index: int, test: bool) -> Player:
+        self._keep_going()
+        env = self._job.make_env(index, test)
+        if not hasattr(env, "step"):
+            raise TypeError(f"make_env returned {env!r}; return a Gymnasium env.")
+        self._envs.callback(env.close)
+        return Player(env, self._settings.max_episode_len)
+
+    def _first_reset(self, player: Player, seed: int) -> None:
+        space = player.env.action_space
+        if getattr(space, "_np_random", False) is None:
+            space.seed(derive_seed(seed))
+        player.reset(seed_unless_seeded(player.env, seed))
+
+    def _checkpoint(self, step: int) -> None:
+        self._shared_settings.exchange(self._index, step)
+        self._send(messages.CheckpointDue(step, self._agent._encode()))
+
+    def _begin_evaluation(self, step: int) -> None:
+        if self._profiler:
+            self._profiler.pause()
+        self._shared_settings.exchange(self._index, step)
+        frozen = self._agent._snapshot()
+        self._send(messages.EvaluationBegan(step, frozen._encode()))
+        self._evaluate(frozen, step)
+        if self._profiler:
+            self._profiler.start()
+
+    def _evaluate(self, frozen: Any, step: int) -> None:
+        settings, seed = self._settings, derive_seed(self._seed, _EVALUATION, step)
+        with separate_stream(seed):
+            if self._test_player is None:
+                self._test_player = self._make_player(self._index, test=True)
+                self._first_reset(self._test_player, seed)
+            else:
+                self._test_player.reset()
+            player, length = self._test_player, (settings.eval_n_steps, settings.eval_n_episodes)
+            games = play_games(player, frozen, *length, self._keep_going)
+        if not games:
+            return
+        stats = summarise(games)
+        agent_stats, env_stats = self._agent.get_statistics(), _env_statistics(player.env)
+        for hook in self._job.evaluation_hooks:
+            hook(
+                env=player.env,
+                agent=self._agent,
+                evaluator=frozen,
+                step=step,
+                eval_stats=stats,
+                agent_stats=agent_stats,
+                env_stats=env_stats,
+            )
+        extra = [(name, float(value)) for name, value in [*agent_stats, *env_stats]]
+        self._send(messages.EvaluationEnded(step, stats, extra))
+
+    def _keep_going(self) -> bool:
+        self._board.heartbeats[self._index] += 1
+        return self._board.phase[0] == RUNNING
+
+
+def _env_statistics(env: Any) -> messages.Statistics:
+    return list(env.get_statistics()) if hasattr(env, "get_statistics") else []

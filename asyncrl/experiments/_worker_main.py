@@ -1,0 +1,111 @@
+"""A worker process, from its start to its exit."""
+
+import ctypes
+import faulthandler
+import functools
+import gc
+import io
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import threadpoolctl
+import torch
+
+from asyncrl.experiments import _messages as messages
+from asyncrl.experiments._signals import STACK_SIGNAL, leave_signals_to_supervisor
+from asyncrl.experiments._worker import Worker
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Parcel:
+    """Carries closures and shared tensors to a worker, under any start method."""
+
+    def __init__(self, *contents: Any) -> None:
+        self.contents = contents
+
+    def __getstate__(self) -> tuple[bytes, list[torch.Tensor]]:
+        # cloudpickle would copy shared tensors, so torch.multiprocessing sends those.
+        shared: dict[int, tuple[int, torch.Tensor]] = {}
+
+        class Pickler(cloudpickle.Pickler):
+            def persistent_id(self, value: Any) -> int | None:
+                if isinstance(value, torch.Tensor) and value.is_shared():
+                    return shared.setdefault(id(value), (len(shared), value))[0]
+                return None
+
+        stream = io.BytesIO()
+        try:
+            Pickler(stream).dump(self.contents)
+        except (TypeError, pickle.PicklingError) as error:
+            raise ValueError(
+                f"The agent, make_env or a hook cannot be sent to a worker: {error}. "
+                "Create such objects inside make_env, or use start_method='fork'."
+            ) from error
+        return stream.getvalue(), [tensor for _, tensor in shared.values()]
+
+    def __setstate__(self, state: tuple[bytes, list[torch.Tensor]]) -> None:
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, index: int) -> torch.Tensor:
+                return state[1][index]
+
+        self.contents = Unpickler(io.BytesIO(state[0])).load()
+
+
+def worker_main(
+    parcel: Parcel, outbox: socket.socket, stacks: socket.socket, inherited: Sequence[socket.socket]
+) -> None:
+    torch.set_num_threads(1)  # First: after a fork, any multithreaded op would hang.
+    gc.freeze()  # Collections would touch, and so copy, every page that the parent shares.
+    for connection in inherited:
+        connection.close()
+    send = functools.partial(messages.send, outbox)
+    try:
+        _exit_with_supervisor()
+        leave_signals_to_supervisor()
+        if STACK_SIGNAL is not None:
+            faulthandler.enable(stacks.fileno())
+            faulthandler.register(STACK_SIGNAL, stacks.fileno(), all_threads=True)
+        _use_one_core()
+        _forward_logs(send)
+        job, board, assignment = parcel.contents
+        Worker(job, board, assignment, send).run()
+    except BaseException:
+        send(messages.Failed(f"raised an exception:\n\n{traceback.format_exc()}"))
+
+
+def _exit_with_supervisor() -> None:
+    if sys.platform == "linux":  # Works even while native code holds the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+    def watch(supervisor: Any) -> None:
+        supervisor.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()
+
+
+def _use_one_core() -> None:
+    torch.set_flush_denormal(True)  # The optimizer's averages decay into them, and they are slow.
+    threadpoolctl.threadpool_limits(1)
+    if "cv2" in sys.modules:
+        sys.modules["cv2"].setNumThreads(0)
+
+
+def _forward_logs(send: Callable[[Any], None]) -> None:
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            send(messages.Logged(record.levelno, record.getMessage()))
+
+    logger = logging.getLogger("asyncrl")
+    logger.handlers, logger.propagate = [Handler()], False

@@ -1,0 +1,113 @@
+"""Ready-made recipes: a network, an optimizer and settings that work together."""
+
+import dataclasses
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+from torch import nn
+
+from asyncrl._episodes import Player
+from asyncrl.agents import A3C
+from asyncrl.experiments import LinearInterpolationHook
+from asyncrl.nn import Branched, InputNormalization
+from asyncrl.optimizers import SharedAdam
+from asyncrl.policies import SoftmaxCategoricalHead
+from asyncrl.utils._random import derive_seed, last_seed
+
+__all__ = ["FastA3C"]
+
+_BACKGROUND_STEPS = 1000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FastA3C:
+    """A3C tuned for wall-clock time on stacks of 84x84 Atari frames.
+
+    Example:
+        recipe = FastA3C()
+        train_agent_async(
+            outdir, 2, make_env, steps=steps,
+            agent=recipe.make_agent(make_env(0, False)),
+            global_step_hooks=recipe.make_hooks(steps),
+            envs_per_worker=recipe.envs_per_worker,
+        )
+
+    Attributes:
+        lr, beta: The first learning rate and entropy weight. Both fall linearly to 0.
+        input_scale, input_limit: A pixel's difference from the background is multiplied
+            by the scale, and clipped to the limit, so that small dim objects count too.
+    """
+
+    lr: float = 6e-4
+    beta: float = 0.01
+    t_max: int = 20
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
+    max_grad_norm: float = 40.0
+    envs_per_worker: int = 4
+    input_scale: float = 16 / 255
+    input_limit: float = 2.0
+
+    def make_agent(
+        self, env: gym.Env[Any, Any], backend: Literal["auto", "torch", "compiled"] = "auto"
+    ) -> A3C:
+        """A new agent for `env`, which is played at random for a moment to see its background."""
+        frames, actions = env.observation_space, env.action_space
+        shape = frames.shape or ()
+        if shape[1:] != (84, 84) or frames.dtype != np.uint8:
+            raise ValueError(f"FastA3C needs 84x84 byte frames, not {frames}; use wrap_deepmind.")
+        if not isinstance(actions, gym.spaces.Discrete):
+            raise ValueError(f"FastA3C needs Discrete actions, not {actions}; build an A3C yourself.")
+        policy, value = _normal(nn.Linear(256, int(actions.n)), 0.1), _normal(nn.Linear(256, 1), 0.1)
+        model = nn.Sequential(
+            InputNormalization(_background(env, int(actions.n)), self.input_scale, self.input_limit),
+            _normal(nn.Conv2d(shape[0], 16, 8, stride=4)),
+            nn.ReLU(),
+            _normal(nn.Conv2d(16, 32, 4, stride=2)),
+            nn.ReLU(),
+            nn.Flatten(),
+            _normal(nn.Linear(2592, 256)),
+            nn.ReLU(),
+            Branched(nn.Sequential(policy, SoftmaxCategoricalHead()), value),
+        )
+        return A3C(
+            model,
+            SharedAdam(model.parameters(), lr=self.lr, eps=1e-5),
+            t_max=self.t_max,
+            gamma=self.gamma,
+            gae_lambda=self.gae_lambda,
+            beta=self.beta,
+            max_grad_norm=self.max_grad_norm,
+            backend=backend,
+        )
+
+    def make_hooks(self, steps: int) -> list[LinearInterpolationHook]:
+        """The schedule for a run of `steps` steps."""
+
+        def set_rates(env: Any, agent: A3C, remaining: float) -> None:
+            agent.optimizer.param_groups[0]["lr"] = self.lr * remaining
+            agent.beta = self.beta * remaining
+
+        return [LinearInterpolationHook(steps, 1.0, 0.0, set_rates)]
+
+
+def _normal(layer: nn.Linear | nn.Conv2d, gain: float = 2**0.5) -> nn.Module:
+    """He et al. 2015's initialisation. A small gain starts a head near zero."""
+    nn.init.normal_(layer.weight, std=gain / layer.weight[0].numel() ** 0.5)
+    assert layer.bias is not None
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def _background(env: gym.Env[Any, Any], n_actions: int) -> np.ndarray[Any, Any]:
+    """Each pixel's median under random play."""
+    seed = derive_seed(last_seed())
+    player, frames = Player(env, max_episode_len=None), []
+    player.reset(seed)
+    for action in np.random.default_rng(seed).integers(n_actions, size=_BACKGROUND_STEPS):
+        player.step(action)
+        frames.append(player.obs[-1].copy())
+        if player.needs_reset:
+            player.reset()
+    return np.median(frames, axis=0)

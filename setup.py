@@ -1,0 +1,40 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+(VERSION,) = re.findall(r'__version__ = "(.+)"', (HERE / "asyncrl/__init__.py").read_text())
+
+# Lower bounds. scripts/constraints.txt has the versions that are tested.
+setup(
+    name="asyncrl",
+    version=VERSION,
+    description="Asynchronous reinforcement learning on CPUs",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    packages=find_packages(include=["asyncrl", "asyncrl.*"]),
+    package_data={"asyncrl": ["py.typed"]},
+    python_requires=">=3.11",
+    install_requires=[
+        "ale-py>=0.12",
+        "cloudpickle>=3",
+        "filelock>=4",
+        "gymnasium>=1.2",
+        "numba>=0.68",
+        "numpy>=2",
+        "opencv-python-headless>=4.10",
+        "rich>=13",
+        "safetensors>=0.4",
+        "threadpoolctl>=3.5",
+        "torch>=2.13",
+    ],
+    extras_require={
+        "render": ["pygame-ce>=2.5"],
+        "s3": ["s3fs>=2025.1"],
+        "tensorboard": ["tensorboard>=2.18"],
+        "video": ["imageio-ffmpeg>=0.5"],
+        "dev": ["import-linter", "ipykernel", "matplotlib", "mypy", "pytest", "ruff"],
+    },
+)
