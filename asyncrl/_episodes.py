@@ -71,7 +71,9 @@ class Player:
         self._game_steps += 1
         self._score += float(reward)
         reset = bool(
-            truncated or self._episode_steps == self._max_episode_len or self.info.get("needs_reset")
+            truncated
+            or self._episode_steps == self._max_episode_len
+            or self.info.get("needs_reset")
         )
         self.needs_reset = reset or bool(terminated)
         game = None

@@ -58,10 +58,17 @@ class FastA3C:
         if shape[1:] != (84, 84) or frames.dtype != np.uint8:
             raise ValueError(f"FastA3C needs 84x84 byte frames, not {frames}; use wrap_deepmind.")
         if not isinstance(actions, gym.spaces.Discrete):
-            raise ValueError(f"FastA3C needs Discrete actions, not {actions}; build an A3C yourself.")
-        policy, value = _normal(nn.Linear(256, int(actions.n)), 0.1), _normal(nn.Linear(256, 1), 0.1)
+            raise ValueError(
+                f"FastA3C needs Discrete actions, not {actions}; build an A3C yourself."
+            )
+        policy, value = (
+            _normal(nn.Linear(256, int(actions.n)), 0.1),
+            _normal(nn.Linear(256, 1), 0.1),
+        )
         model = nn.Sequential(
-            InputNormalization(_background(env, int(actions.n)), self.input_scale, self.input_limit),
+            InputNormalization(
+                _background(env, int(actions.n)), self.input_scale, self.input_limit
+            ),
             _normal(nn.Conv2d(shape[0], 16, 8, stride=4)),
             nn.ReLU(),
             _normal(nn.Conv2d(16, 32, 4, stride=2)),

@@ -40,6 +40,8 @@ class Parts(Protocol):
 
 
 class ActorCriticChoice:
+    _watch: ModelWatch
+
     def __init__(self, requested: str) -> None:
         if requested not in ("auto", "torch", "compiled"):
             raise ValueError(f"backend is {requested!r}; use 'auto', 'torch' or 'compiled'.")
@@ -70,7 +72,9 @@ class ActorCriticChoice:
         if self.requested != "torch":
             try:
                 if own_loss or agent.batch_states is not batch_states:
-                    raise NotCompilableError(f"{'loss' if own_loss else 'batch_states'} is replaced")
+                    raise NotCompilableError(
+                        f"{'loss' if own_loss else 'batch_states'} is replaced"
+                    )
                 backend = CompiledActorCritic(agent.model, agent.optimizer, agent.phi, agent.t_max)
             except NotCompilableError as obstacle:
                 self._reason = str(obstacle)

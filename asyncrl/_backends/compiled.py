@@ -43,6 +43,8 @@ class CompiledNetwork:
         self.outputs: list[Floats] = []
         self.output_grads: list[Floats] = []
         self._optimizer = optimizer
+        self._buffers = list(plan.normalization.buffers()) if plan.normalization else []
+        self._tensors = parameters + self._buffers
         self._shared = place(parameters, slots, plan.size).numpy()
         averages = zip(*(rules.moving_averages(optimizer, p) for p in parameters), strict=True)
         self._squares, self._means = (place(x, slots, plan.size).numpy() for x in averages)
@@ -62,11 +64,11 @@ class CompiledNetwork:
             raise RuntimeError(f"The rollout is full at {t} steps; call observe after each act.")
         if t == 0:
             self._start_rollout()
-        if array.shape != self._shape:
-            self._build(array.shape)
+        if array.shape != self._shape or array.dtype != self._seen.dtype:
+            self._build(array.shape, array.dtype)
         if not array.flags.writeable:  # Numba would compile the kernels again for it.
             array = array.copy()
-        kernels.forward(self._network, array.reshape(self._seen.shape), t)
+        kernels.forward(self._network, array.reshape(self._seen.shape), self._seen, t)
         self.steps = t + 1
         return t
 
@@ -89,8 +91,8 @@ class CompiledNetwork:
         return (self._counts[0], self._edits()) != (self._count_at_start, self._edits_at_start)
 
     def _edits(self) -> int:
-        """Counts this process's in-place changes to the parameters, such as a load."""
-        return sum([parameter._version for parameter in self.plan.slots])
+        """Counts this process's in-place changes to the model, such as a load."""
+        return sum([tensor._version for tensor in self._tensors])
 
     def _start_rollout(self) -> None:
         edits = self._edits()
@@ -98,22 +100,21 @@ class CompiledNetwork:
             self._local[:] = self._shared
         self._local_is_fresh = False
         self._count_at_start, self._edits_at_start = self._counts[0], edits
-        if self.plan.normalization is not None:
-            constants = [x.numpy().tobytes() for x in self.plan.normalization.buffers()]
-            if constants != self._constants:
-                self._constants, self._shape = constants, None
+        constants = [buffer.numpy().tobytes() for buffer in self._buffers]
+        if constants != self._constants:
+            self._constants, self._shape = constants, None
 
-    def _build(self, shape: tuple[int, ...]) -> None:
+    def _build(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         if self.steps:
-            raise ValueError(f"Observations changed shape from {self._shape} to {shape}.")
+            raise ValueError(f"Observations changed to {dtype} {shape} in the middle of a rollout.")
         reads_vector = any(x.parent == 0 and type(x.module) is nn.Linear for x in self.plan.layers)
         if reads_vector and len(shape) != 1 and not self.plan.flattens_observation:
             raise ValueError(f"Linear got an observation of shape {shape}; add nn.Flatten().")
         shapes = [(shape[0], shape[1], shape[2]) if len(shape) == 3 else (math.prod(shape), 1, 1)]
-        mean, scale, limit = self._normalization(shape)
-        self._seen = np.full((shapes[0][0], shapes[0][1] * shapes[0][2]), np.nan, np.float32)
-        mean, scale = mean.reshape(self._seen.shape), scale.reshape(self._seen.shape)
-        self._network = kernels.new_network(shapes[0], self._seen, mean, scale, limit)
+        mean, scale, limit = self._normalization()
+        self._seen = np.zeros((shapes[0][0], shapes[0][1] * shapes[0][2]), dtype)
+        mean, scale = (_as_matrix(x, shape, self._seen.shape) for x in (mean, scale))
+        self._network = kernels.new_network(shapes[0], mean, scale, limit)
         tables = []
         for layer in self.plan.layers:
             shapes.append(_output_shape(layer, shapes[layer.parent]))
@@ -122,12 +123,11 @@ class CompiledNetwork:
         self.output_grads = [tables[output.layer - 1][1] for output in self.plan.outputs]
         self._shape = shape
 
-    def _normalization(self, shape: tuple[int, ...]) -> tuple[Floats, Floats, float]:
+    def _normalization(self) -> tuple[Floats, Floats, float]:
         layer = self.plan.normalization
         if layer is None:
-            return np.zeros(shape, np.float32), np.ones(shape, np.float32), math.inf
-        mean, scale = (np.broadcast_to(x.numpy(), shape).copy() for x in (layer.mean, layer.scale))
-        return mean, scale, float(layer.limit)
+            return np.zeros((), np.float32), np.ones((), np.float32), math.inf
+        return layer.mean.numpy().copy(), layer.scale.numpy().copy(), float(layer.limit)
 
     def _add_layer(self, layer: LayerPlan, shape: _Shape) -> tuple[Floats, Floats]:
         module = layer.module
@@ -149,14 +149,21 @@ class CompiledNetwork:
         )
 
 
+def _as_matrix(constants: Floats, shape: tuple[int, ...], matrix_shape: tuple[int, ...]) -> Floats:
+    """Repeats are left as strides of 0, which keeps them out of the cache."""
+    matrix = np.broadcast_to(constants, shape).reshape(matrix_shape)
+    matrix.flags.writeable = False
+    return matrix
+
+
 def _output_shape(layer: LayerPlan, shape: _Shape) -> _Shape:
     """The kernels check no bounds, so every size is checked here."""
     module = layer.module
     if isinstance(module, nn.Linear):
         fits, size = module.in_features == math.prod(shape), [1, 1]
     else:
-        axes = zip(shape[1:], module.kernel_size, module.stride, module.padding, strict=True)
-        size = [int((n + 2 * int(pad) - window) // stride + 1) for n, window, stride, pad in axes]
+        axes: Any = zip(shape[1:], module.kernel_size, module.stride, module.padding, strict=True)
+        size = [int((n + 2 * pad - window) // stride + 1) for n, window, stride, pad in axes]
         fits = module.in_channels == shape[0] and min(size) > 0
     if not fits:
         raise ValueError(f"{module} cannot take an input of shape {shape}; resize the model.")

@@ -116,14 +116,14 @@ class Plan:
             return value._replace(flat=True)
         if type(module) is nn.Linear or type(module) is nn.Conv2d:
             return self._add_layer(module, value)
-        if type(module) is InputNormalization and value == Output() and own:
-            if self.normalization is None:
-                self.normalization = module
-                return value
-        elif kind in _ACTIVATIONS and value.layer and own:
-            if self.layer(value).activation == IDENTITY:
-                self.layer(value).activation = _ACTIVATIONS[kind]
-                return value
+        is_raw = value == Output() and own and self.normalization is None
+        if type(module) is InputNormalization and is_raw:
+            self.normalization = module
+            return value
+        is_bare = value.layer and own and self.layer(value).activation == IDENTITY
+        if kind in _ACTIVATIONS and is_bare:
+            self.layer(value).activation = _ACTIVATIONS[kind]
+            return value
         raise NotCompilableError(f"there is no kernel for {kind.__name__} at its place")
 
     def _add_layer(self, module: nn.Conv2d | nn.Linear, value: Output) -> Output:

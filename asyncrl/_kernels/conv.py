@@ -15,8 +15,9 @@ from asyncrl._kernels.linalg import (
     dot_rows,
     new_matrix,
 )
+from asyncrl._kernels.simd import LANES, load, multiply_add, splat, store
 
-_BLOCK = 24  # Nodes per backward block, whose patches fit the first-level cache.
+_BLOCK = 24  # Nodes per block, whose patches fit the first-level cache.
 
 
 @kernel
@@ -27,9 +28,11 @@ def conv_forward(layer: Layer, parent: Layer, t: int) -> None:
         _spread_changes(layer, parent)
     _assign_nodes(layer, t)
     start, stop = layer.first_node[t], layer.first_node[t + 1]
-    _gather_patches(layer, parent, start, stop)
     clear_rows(layer.nodes, start, stop)
-    add_product(layer.nodes[start:stop], layer.inputs[start:stop], layer.weights)
+    for low in range(start, stop, _BLOCK):
+        high = min(low + _BLOCK, stop)
+        _gather_patches(layer, parent, low, high)
+        add_product(layer.nodes[low:high], layer.inputs[low:high], layer.weights)
     activate(layer, t)
 
 
@@ -65,19 +68,22 @@ def _spread_changes(layer: Layer, parent: Layer) -> None:
     """Mark the outputs whose window holds a changed input: down the rows, then along them."""
     below = parent.changed.reshape((parent.height, parent.width))
     changed = layer.changed.reshape((layer.height, layer.width))
-    columns = np.empty(parent.width, np.uint8)
+    width = parent.width
+    columns, running = new_matrix(1, width + LANES), np.zeros(width + 1, np.int64)
     for out_y in range(layer.height):
         top = out_y * layer.stride[0] - layer.padding[0]
-        columns[:] = 0
-        for y in range(max(top, 0), min(top + layer.window[0], parent.height)):
-            for x in range(len(columns)):
-                columns[x] |= below[y, x]
+        rows = range(max(top, 0), min(top + layer.window[0], parent.height))
+        for start in range(0, width, LANES):
+            counts = splat(0)
+            for y in rows:
+                counts = multiply_add(splat(1), load(below, y, start), counts)
+            store(columns, 0, start, counts)
+        for x in range(width):
+            running[x + 1] = running[x] + (columns[0, x] > 0)
         for out_x in range(layer.width):
             left = out_x * layer.stride[1] - layer.padding[1]
-            found = 0
-            for x in range(max(left, 0), min(left + layer.window[1], parent.width)):
-                found |= columns[x]
-            changed[out_y, out_x] = found
+            low, high = min(max(left, 0), width), min(max(left + layer.window[1], 0), width)
+            changed[out_y, out_x] = running[high] > running[low]
 
 
 @kernel

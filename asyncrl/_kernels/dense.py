@@ -78,7 +78,7 @@ def dense_squared_norm(layer: Layer, steps: int) -> float:
                 overlap = np.float32(0)
                 for i in range(inputs.shape[1]):
                     overlap += inputs[t, i] * inputs[s, i]
-                total += (1.0 if s == t else 2.0) * overlap * dot_rows(grads, t, grads, s)
+                total += (1 if s == t else 2) * float(overlap) * dot_rows(grads, t, grads, s)
         return 0.0 if -np.inf < total < 0 else total  # Rounding can dip below zero.
     row = new_matrix(1, grads.shape[1])
     used, factors = np.empty(steps, np.int64), np.empty(steps, np.float32)

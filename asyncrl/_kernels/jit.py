@@ -34,7 +34,7 @@ def exact_kernel(function: _Function) -> _Function:
     return _compile(function)
 
 
-def _compile(function: _Function, **options: Any) -> _Function:
+def _compile(function: Callable[..., Any], **options: Any) -> Any:
     # Numba names a cache entry after its function, and misses edits to callees in other files.
     function.__qualname__ += f"_{_source_digest()}"
     try:

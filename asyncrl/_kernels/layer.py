@@ -15,6 +15,7 @@ from numba.experimental import structref
 
 from asyncrl._kernels.jit import Bytes, Floats, Ints, kernel
 from asyncrl._kernels.linalg import new_matrix
+from asyncrl._kernels.simd import LANES
 
 INPUT, CONV, DENSE = range(3)
 IDENTITY, RELU, TANH = range(3)
@@ -77,7 +78,8 @@ def new_layer(kind: int, shape: tuple[int, int, int], padded_channels: int) -> L
     layer.channels, layer.height, layer.width = shape
     layer.is_output = True
     layer.current = new_matrix(layer.height * layer.width, padded_channels)
-    layer.changed = np.ones(layer.height * layer.width, np.uint8)
+    # Spare bytes at the end let a vector load run past the last row.
+    layer.changed = np.ones(layer.height * layer.width + LANES, np.uint8)[:-LANES]
     return layer
 
 

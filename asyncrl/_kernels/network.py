@@ -19,7 +19,6 @@ from asyncrl._kernels.layer import (
     CONV,
     INPUT,
     LAYER,
-    MATRIX,
     Layer,
     RecordType,
     activate_backward,
@@ -36,27 +35,31 @@ class Network:
     """A compiled record. `read_observation` describes the other fields."""
 
     layers: list[Layer]  # the input first; parents come before their children
-    seen: Floats
+    is_new: bool
     mean: Floats
     scale: Floats
     limit: float
 
 
+_CONSTANTS = types.Array(types.float32, 2, "A", readonly=True)
 _NETWORK = RecordType(
-    [("layers", types.ListType(LAYER)), ("limit", types.float32)]
-    + [(name, MATRIX) for name in ("seen", "mean", "scale")]
+    [
+        ("layers", types.ListType(LAYER)),
+        ("is_new", types.boolean),
+        ("mean", _CONSTANTS),
+        ("scale", _CONSTANTS),
+        ("limit", types.float32),
+    ]
 )
 
 
 @kernel
-def new_network(
-    shape: tuple[int, int, int], seen: Floats, mean: Floats, scale: Floats, limit: float
-) -> Network:
+def new_network(shape: tuple[int, int, int], mean: Floats, scale: Floats, limit: float) -> Network:
     """A network with only its input layer, of `shape` (channels, height, width)."""
     network = new_record(_NETWORK)
     network.layers = List.empty_list(LAYER)
-    network.layers.append(new_layer(np.int64(INPUT), shape, shape[0]))
-    network.seen, network.mean, network.scale, network.limit = seen, mean, scale, limit
+    network.layers.append(new_layer(INPUT, shape, shape[0]))
+    network.is_new, network.mean, network.scale, network.limit = True, mean, scale, limit
     return network
 
 
@@ -85,12 +88,13 @@ def add_layer(
 
 
 @kernel
-def forward(network: Network, observation: NDArray[Any], t: int) -> None:
+def forward(network: Network, observation: NDArray[Any], seen: NDArray[Any], t: int) -> None:
     """Compute step t of a rollout. Step 0 starts afresh; later ones need the same weights."""
     layers = network.layers
     read_observation(
-        layers[0], observation, network.seen, network.mean, network.scale, network.limit
+        layers[0], observation, seen, network.is_new, network.mean, network.scale, network.limit
     )
+    network.is_new = False
     for i in range(1, len(layers)):
         layer = layers[i]
         if layer.kind == CONV:

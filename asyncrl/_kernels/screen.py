@@ -2,7 +2,10 @@
 
 import numpy as np
 
-from asyncrl._kernels.jit import Bytes, Floats, Ints, exact_kernel, inlined_kernel, kernel
+from asyncrl._kernels.jit import Bytes, Floats, Ints, exact_kernel, kernel
+from asyncrl._kernels.simd import LANES, load, lowest_bit, unequal_lanes
+
+_COLUMN_TAPS = 3  # From 160 pixels to 84. As a constant, it lets the loop be unrolled.
 
 
 @kernel
@@ -10,7 +13,7 @@ def update_grey(colours: Bytes, known: Bytes, palette: Ints, grey: Bytes, dirty:
     """Bring `grey` up to date with a screen of palette indices.
 
     Args:
-        colours: [H, W], the new screen.
+        colours: [H, W], the new screen. W is a multiple of LANES: always 160.
         known: [H, W], the screen that `grey` shows. Updated.
         palette: [256], each colour's grey, or -1 if it has not been seen.
         dirty: [H], set for the rows that changed.
@@ -20,13 +23,14 @@ def update_grey(colours: Bytes, known: Bytes, palette: Ints, grey: Bytes, dirty:
     """
     lowest = 0
     for y in range(len(colours)):
-        if _rows_differ(colours, known, y):
-            dirty[y] = 1
-            for x in range(colours.shape[1]):
-                if colours[y, x] != known[y, x]:
-                    known[y, x] = colours[y, x]
-                    grey[y, x] = shade = palette[colours[y, x]]
-                    lowest = min(lowest, shade)
+        for start in range(0, colours.shape[1], LANES):
+            pending = unequal_lanes(load(colours, y, start), load(known, y, start))
+            while pending:
+                x = np.uint64(start + lowest_bit(pending))
+                pending &= pending - 1
+                known[y, x] = colours[y, x]
+                grey[y, x] = shade = palette[colours[y, x]]
+                lowest, dirty[y] = min(lowest, shade), 1
     return lowest == 0
 
 
@@ -47,7 +51,7 @@ def pool_and_shrink(
         greys: [2, H, W].
         dirty: [H], the rows that changed since the last call. Cleared.
         row_taps, row_weights: [h, taps], the source rows of each output row.
-        column_taps, column_weights: [w, taps].
+        column_taps, column_weights: [w, 3].
         narrow: [H, w], each source row shrunk sideways. Updated.
         frame: [h, w]. Updated.
     """
@@ -58,7 +62,7 @@ def pool_and_shrink(
                 pooled[x] = max(greys[0, y, x], greys[1, y, x])
             for x in range(len(column_taps)):
                 total = np.float32(0)
-                for k in range(column_taps.shape[1]):
+                for k in range(_COLUMN_TAPS):
                     total += pooled[np.uint64(column_taps[x, k])] * column_weights[x, k]
                 narrow[y, x] = total
     totals = np.empty(frame.shape[1], np.float32)
@@ -75,11 +79,3 @@ def pool_and_shrink(
             for x in range(len(totals)):
                 frame[y, x] = np.int32(np.rint(totals[x]))
     dirty[:] = 0
-
-
-@inlined_kernel
-def _rows_differ(a: Bytes, b: Bytes, y: int) -> bool:
-    difference = np.uint8(0)
-    for x in range(a.shape[1]):
-        difference = np.uint8(difference | (a[y, x] ^ b[y, x]))
-    return bool(difference)

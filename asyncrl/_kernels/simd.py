@@ -1,7 +1,7 @@
 """A vector of 16 floats for kernels, which LLVM maps to AVX-512, AVX2, SSE or NEON.
 
 Numba's own vectoriser cannot keep a tile of sums in registers; these few operations can.
-`load`, `store` and `prefetch` address `matrix[row, column]` and check no bounds.
+`load` and `store` address `matrix[row, column]` and check no bounds.
 """
 
 from collections.abc import Callable
@@ -69,18 +69,6 @@ def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
 
 
 @_operation
-def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """Ask for a cache line ahead of its use. Any address is safe."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
-        read, second_level, data = _INT32(0), _INT32(2), _INT32(1)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, second_level, data])
-
-    return types.void(matrix, row, column), emit
-
-
-@_operation
 def splat(_: Any, number: Any) -> Any:
     """The same number in every lane."""
 
@@ -120,3 +108,13 @@ def unequal_lanes(_: Any, a: Any, b: Any) -> Any:
         return builder.zext(bits, ir.IntType(64))
 
     return types.int64(a, b), emit
+
+
+@_operation
+def lowest_bit(_: Any, bits: Any) -> Any:
+    """The index of the lowest set bit."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), emit

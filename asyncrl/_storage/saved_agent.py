@@ -67,7 +67,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if type(version) is not int or not isinstance(manifest.get("metadata", {}), dict):
         raise ValueError(f"Cannot read {path}: it is no asyncrl manifest. Restore or delete it.")
     if version > FORMAT:
-        raise NewerFormatError(f"{path} has format {version}, newer than {FORMAT}; upgrade asyncrl.")
+        raise NewerFormatError(
+            f"{path} has format {version}, newer than {FORMAT}; upgrade asyncrl."
+        )
     return manifest
 
 

@@ -100,8 +100,8 @@ class A3C(Agent):
         self.average_value_decay = real_number("average_value_decay", average_value_decay)
         self.average_entropy = self.average_value = 0.0
         self.t = 0
+        self._rewards: list[float] = []
         self._choice = ActorCriticChoice(backend)
-        self._forget_rollout()
         self._backend()  # Refuses now, if the backend that was asked for cannot run this model.
 
     def act(self, obs: Any, info: Mapping[str, Any] | None = None) -> Any:
@@ -190,7 +190,7 @@ class A3C(Agent):
             check_actor_critic(run_model, action_space)
 
     def _forget_rollout(self) -> None:
-        self._rewards: list[float] = []
+        self._rewards = []
         self._choice = ActorCriticChoice(self._choice.requested)
 
     def _is_mid_rollout(self) -> bool:

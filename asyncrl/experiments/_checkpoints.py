@@ -7,8 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl._storage.folders import locate_folder
-from asyncrl._storage.saved_agent import MANIFEST, NewerFormatError, encode_json, read_manifest
-from asyncrl._storage.saved_agent import numbered_saves
+from asyncrl._storage.saved_agent import (
+    MANIFEST,
+    NewerFormatError,
+    encode_json,
+    numbered_saves,
+    read_manifest,
+)
 from asyncrl.experiments._messages import Files
 from asyncrl.experiments._scoreboard import Evaluation
 

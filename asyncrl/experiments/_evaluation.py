@@ -81,7 +81,8 @@ def play_games(
 
 def summarise(games: list[Game]) -> dict[str, float]:
     stats: dict[str, float] = {"episodes": len(games), "truncated": sum(g.cut_off for g in games)}
-    for prefix, values in [("", [g.score for g in games]), ("length_", [g.steps for g in games])]:
+    scores, lengths = np.array([(game.score, game.steps) for game in games]).T
+    for prefix, values in [("", scores), ("length_", lengths)]:
         with np.errstate(invalid="ignore"):
             stats[f"{prefix}mean"] = float(np.mean(values))
             stats[f"{prefix}median"] = float(np.median(values))

@@ -59,7 +59,9 @@ class Settings:
         if self.successful_score is not None:
             real_number("successful_score", self.successful_score, -math.inf)
         if self.step_offset > self.steps:
-            raise ValueError(f"step_offset is {self.step_offset}; keep it within {self.steps} steps.")
+            raise ValueError(
+                f"step_offset is {self.step_offset}; keep it within {self.steps} steps."
+            )
         if self.eval_interval is not None:
             self.eval_n_steps, self.eval_n_episodes = check_length(
                 "eval_n_steps", self.eval_n_steps, "eval_n_episodes", self.eval_n_episodes

@@ -35,9 +35,13 @@ class Mirror:
         try:
             self._store, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
         except ImportError as error:
-            raise ImportError(f'{error}. For S3, run pip install ".[s3]" in the checkout.') from error
+            raise ImportError(
+                f'{error}. For S3, run pip install ".[s3]" in the checkout.'
+            ) from error
         except ValueError as error:
-            raise ValueError(f"mirror cannot be used: {error}. Give a URL such as s3://a/b.") from error
+            raise ValueError(
+                f"mirror cannot be used: {error}. Give a URL such as s3://a/b."
+            ) from error
         self._root, self._outdir, self._keep, self._logger = root.rstrip("/"), outdir, keep, logger
         self._waiting: dict[str, tuple[str, Files]] = {}  # The newest save of each kind.
         self._ours: list[str] = []  # Only this run's own saves are ever deleted.
@@ -52,7 +56,9 @@ class Mirror:
         """Take over the store's saves. With `fetch`, download the best and the newest."""
         self._ours = self._list_saves()
         saves = self._ours if fetch else []
-        kinds = {kind: [name for name in saves if _kind(name) == kind] for kind in map(_kind, saves)}
+        kinds = {
+            kind: [name for name in saves if _kind(name) == kind] for kind in map(_kind, saves)
+        }
         for kind, names in kinds.items():
             named_by_kind = kind in ("best", "successful")
             for name in names[-1:] if named_by_kind else names[-self._keep :]:
@@ -90,7 +96,9 @@ class Mirror:
             self._changed.notify()
         start = time.monotonic()
         while self._thread and self._thread.is_alive() and not self._abandoned:
-            if time.monotonic() - start > (_SECONDS_AFTER_SIGNAL if signals.stop else _SECONDS_AT_END):
+            if time.monotonic() - start > (
+                _SECONDS_AFTER_SIGNAL if signals.stop else _SECONDS_AT_END
+            ):
                 break
             self._thread.join(0.1)
         with self._changed:

@@ -73,7 +73,9 @@ def _make_new_folder(base: Path, name: str) -> Path:
 def _git_records() -> dict[str, bytes]:
     try:
         return {
-            name: subprocess.run(["git", *words], capture_output=True, check=True, timeout=10).stdout
+            name: subprocess.run(
+                ["git", *words], capture_output=True, check=True, timeout=10
+            ).stdout
             for name, words in _GIT_RECORDS.items()
         }
     except (OSError, subprocess.SubprocessError):

@@ -27,19 +27,19 @@ _SECONDS_TO_START = 120  # At least, since starting may mean importing and compi
 class _Child:
     def __init__(self, process: Any, inbox: socket.socket, stacks: socket.socket) -> None:
         self.process, self.inbox, self.stacks = process, messages.Inbox(inbox), stacks
+        self._stack = b""
         self.ready = False
         self.has_reported_end = False
         self.heartbeat, self.quiet_seconds = 0, 0.0
 
-    def read_stack(self, wait: float = 0.001) -> str:
-        """What faulthandler wrote, after a crash or on request."""
+    def read_stack(self, wait: float = 0) -> str:
+        """What faulthandler has written. It blocks, even in a crash, unless this keeps reading."""
         self.stacks.settimeout(wait)
-        text = b""
         with contextlib.suppress(OSError):
             while chunk := self.stacks.recv(1 << 16):
-                text += chunk
+                self._stack = self._stack[-(1 << 16) :] + chunk
                 self.stacks.settimeout(0.1)
-        return f"\n\n{text.decode(errors='replace')}" if text else ""
+        return f"\n\n{self._stack.decode(errors='replace')}" if self._stack else ""
 
     def end(self) -> None:
         self.process.kill()
@@ -115,7 +115,7 @@ class Pool:
 
     def _check(self, index: int, child: _Child, tick: float) -> list[Any]:
         exit_code = child.process.exitcode  # Before reading, so that no last message is missed.
-        news = child.inbox.read()
+        news, stack = child.inbox.read(), child.read_stack()
         for message in news:
             child.ready |= isinstance(message, messages.Ready)
             if isinstance(message, messages.Finished | messages.Refused | messages.Failed):
@@ -129,7 +129,7 @@ class Pool:
 
         if exit_code is not None and not news:
             if not child.has_reported_end:
-                news.append(messages.Failed(_describe_exit(exit_code) + child.read_stack()))
+                news.append(messages.Failed(_describe_exit(exit_code) + stack))
         elif child.quiet_seconds <= self._patience(child):
             return news
         elif not child.has_reported_end:

@@ -29,7 +29,11 @@ class ProgressReport:
         self._samples.append((time.monotonic(), step))
         self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES / 6
         console = Console(stderr=True)
-        if sys.stderr.isatty() and console.is_interactive and self._logger.isEnabledFor(logging.INFO):
+        if (
+            sys.stderr.isatty()
+            and console.is_interactive
+            and self._logger.isEnabledFor(logging.INFO)
+        ):
             self._bar = Progress(
                 BarColumn(None, table_column=Column(ratio=1)),
                 TextColumn("{task.description}", markup=False),

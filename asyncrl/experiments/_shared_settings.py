@@ -15,7 +15,7 @@ class _Place(NamedTuple):
     key: str
     optimizer: str | None = None
     group: int = 0
-    index: int | None = None  # into a tuple, such as Adam's betas
+    item: int | None = None  # of a tuple, such as Adam's betas
 
     def holder(self, agent: Agent) -> dict[str, Any]:
         if self.optimizer is None:
@@ -24,17 +24,17 @@ class _Place(NamedTuple):
 
     def get(self, agent: Agent) -> Any:
         value = self.holder(agent)[self.key]
-        return value if self.index is None else value[self.index]
+        return value if self.item is None else value[self.item]
 
     def set(self, agent: Agent, number: float) -> None:
         holder, value = self.holder(agent), None if math.isnan(number) else number
         if isinstance(self.get(agent), int) and number.is_integer():
             value = int(number)
-        if self.index is None:
+        if self.item is None:
             holder[self.key] = value
         else:
             old = holder[self.key]
-            holder[self.key] = (*old[: self.index], value, *old[self.index + 1 :])
+            holder[self.key] = (*old[: self.item], value, *old[self.item + 1 :])
 
 
 class SharedSettings:

@@ -58,7 +58,10 @@ class Worker:
         agent, board, index, settings = self._agent, self._board, self._index, self._settings
         timed = self._profiler.timed if self._profiler else lambda _, function: function
         act, observe = timed(stages.ACT, agent.act), timed(stages.OBSERVE, agent.observe)
-        step_env, reset_env = timed(stages.ENV_STEP, Player.step), timed(stages.ENV_RESET, Player.reset)
+        step_env, reset_env = (
+            timed(stages.ENV_STEP, Player.step),
+            timed(stages.ENV_RESET, Player.reset),
+        )
         hooks = [timed(stages.HOOKS, hook) for hook in self._job.step_hooks]
         chores = [
             (interval, chore)

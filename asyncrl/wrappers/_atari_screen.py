@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import cv2
 import numpy as np
 
 from asyncrl._kernels.jit import Bytes, Floats, Ints
@@ -53,6 +54,12 @@ class SmallGreyScreen:
     def observation(self) -> Bytes:
         pool_and_shrink(self._greys, self._dirty, *self._taps, self._narrow, self._frame)
         return self._frame.copy()
+
+
+def shrink(screen: Bytes) -> Any:
+    """Any RGB screen as 84x84 grey."""
+    grey = cv2.cvtColor(screen, cv2.COLOR_RGB2GRAY)
+    return cv2.resize(grey, SmallGreyScreen.shape, interpolation=cv2.INTER_AREA)
 
 
 def _area_taps(size: int) -> tuple[Ints, Floats]:

@@ -4,12 +4,12 @@ import gymnasium as gym
 import numpy as np
 from ale_py import ALEInterface, LoggerMode
 from ale_py.env import AtariEnv
-from gymnasium.wrappers import GrayscaleObservation, ResizeObservation, TransformObservation
+from gymnasium.wrappers import TransformObservation
 
 from asyncrl._checks import whole_number
 from asyncrl.wrappers._atari_game import AtariGame
 from asyncrl.wrappers._atari_names import find_game, title
-from asyncrl.wrappers._atari_screen import FRAME_SIZE, ColourScreen, SmallGreyScreen
+from asyncrl.wrappers._atari_screen import ColourScreen, SmallGreyScreen, shrink
 from asyncrl.wrappers._base import Env, Wrapper
 from asyncrl.wrappers._deepmind import ClipReward, EpisodicLife, FireOnReset, FrameStack
 
@@ -88,4 +88,6 @@ def _small_grey(env: Env) -> Env:
     if len(shape) != 3 or shape[2] != 3:
         raise ValueError(f"wrap_deepmind needs RGB screens, not {shape}; pass make_atari's env.")
     # Someone's wrapper lies in between, and it has to see and may change the colour screens.
-    return ResizeObservation(GrayscaleObservation(env), (FRAME_SIZE, FRAME_SIZE))
+    return TransformObservation(
+        env, shrink, gym.spaces.Box(0, 255, SmallGreyScreen.shape, np.uint8)
+    )

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+import fsspec
+
 from asyncrl.experiments import saved_metadata
 from asyncrl.presets import FastA3C
 from asyncrl.utils import available_cores
@@ -132,6 +134,11 @@ def read_flags(description: str) -> argparse.Namespace:
             setattr(args, name, fast if args.preset else paper)
     if args.tensorboard and not importlib.util.find_spec("tensorboard"):
         parser.error('--tensorboard needs an extra; run pip install ".[tensorboard]"')
+    if args.mirror:
+        try:
+            fsspec.get_filesystem_class(fsspec.utils.get_protocol(args.mirror))
+        except (ValueError, ImportError) as error:
+            parser.error(f'--mirror cannot be used: {error}. For s3://, run pip install ".[s3]"')
     args.resume = args.resume and os.path.expanduser(args.resume)
     return args
 

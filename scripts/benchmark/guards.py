@@ -1,0 +1,77 @@
+"""What the guards cost, as a share of a run's CPU time.
+
+Two runs differ by more than the guards do, so this accounts for one run instead. Everything
+but the env, the agent and the hooks is charged to the guards, which makes it an upper bound.
+"""
+
+import argparse
+import multiprocessing
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from asyncrl.experiments import train_agent_async
+from asyncrl.wrappers.atari_wrappers import make_atari, wrap_deepmind
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "examples/atari"))
+from train_a3c import paper_recipe
+
+WORKERS, STEPS = 2, 40_000
+CHECKPOINT_SECONDS = 10  # 30 times as often as by default.
+
+
+def main() -> None:
+    useful, guarding, first_clock = [0.0], [0.0], []
+    totals = multiprocessing.RawArray("d", 2 * WORKERS)
+
+    def timed(account: list[float], function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **options: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*args, **options)
+            account[0] += time.perf_counter() - start
+            return result
+
+        return call
+
+    def make_env(index: int, test: bool) -> Any:
+        env = wrap_deepmind(make_atari("Breakout"))
+        env.step, env.reset = timed(useful, env.step), timed(useful, env.reset)
+        return env
+
+    def keep_accounts(env: Any, agent: Any, step: int) -> None:
+        if not first_clock:
+            first_clock.append(time.perf_counter())
+            useful[0] = guarding[0] = 0.0
+        totals[2 * agent.process_idx] = time.perf_counter() - first_clock[0]
+        totals[2 * agent.process_idx + 1] = useful[0] - guarding[0]
+
+    flags = argparse.Namespace(lr=7e-4, t_max=5, beta=0.01, backend="compiled", steps=STEPS)
+    agent, hooks = paper_recipe(flags, make_env(0, False))
+    agent.act, agent.observe = timed(useful, agent.act), timed(useful, agent.observe)
+    agent._note_update = timed(guarding, agent._note_update)
+    agent._prepare_for_workers()
+    with tempfile.TemporaryDirectory() as outdir:
+        start = time.process_time()
+        train_agent_async(
+            outdir,
+            WORKERS,
+            make_env,
+            agent=agent,
+            steps=STEPS,
+            eval_interval=None,
+            checkpoint_seconds=CHECKPOINT_SECONDS,
+            global_step_hooks=[*(timed(useful, hook) for hook in hooks), keep_accounts],
+        )
+        supervisor = time.process_time() - start
+    total = sum(totals[::2])
+    loop = total - sum(totals[1::2])
+    print(f"Worker loop, heartbeats and NaN checks: {loop / total:.1%} of the workers' time")
+    print(f"Supervisor, with start-up and checkpoints: {supervisor / total:.1%}")
+    print(f"Guards, at most: {(loop + supervisor) / total:.1%}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""Speed and memory, as medians of alternating rounds. Run it on an idle machine."""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).parent
+PEER_PYTHON = HERE.parents[1] / ".venv-peers/bin/python"
+GAMES = ("Pong", "Breakout", "Seaquest", "Qbert", "SpaceInvaders", "BeamRider")
+CORES = len(os.sched_getaffinity(0))
+
+
+class Trial(NamedTuple):
+    name: str
+    game: str
+    workers: int
+
+
+def run_trial(trial: Trial, seconds: float) -> dict[str, float]:
+    python = PEER_PYTHON if trial.name in ("pfrl", "sb3-a2c") else sys.executable
+    with tempfile.TemporaryDirectory() as outdir:
+        command = [python, HERE / "trial.py", *map(str, trial), str(seconds), outdir]
+        started = time.time()
+        child = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+        )
+        try:
+            lines = child.communicate(timeout=seconds + 300)[0].decode().splitlines()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+    reports = [json.loads(line) for line in lines if line.startswith('{"rate"')]
+    if not reports or not reports[0]["all_stepped"]:
+        sys.exit("\n".join([*lines, f"error: not every worker of {trial} took steps"]))
+    return {**reports[0], "start_up": reports[0]["first_step_at"] - started}
+
+
+class Results:
+    """Runs every trial once a round, so that drift in the machine reaches them all."""
+
+    def __init__(self, trials: list[Trial], args: argparse.Namespace) -> None:
+        self._rounds: dict[Trial, list[dict[str, float]]] = {trial: [] for trial in trials}
+        for number in range(args.rounds):
+            for trial in trials[:: -1 if number % 2 else 1]:
+                self._rounds[trial].append(run_trial(trial, args.seconds))
+                print(".", end="", file=sys.stderr, flush=True)
+        print(file=sys.stderr)
+
+    def median(self, trial: Trial, field: str = "rate") -> float:
+        return statistics.median(result[field] for result in self._rounds[trial])
+
+    def rate(self, trial: Trial) -> str:
+        rates = [result["rate"] for result in self._rounds[trial]]
+        return f"{self.median(trial):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+
+    def ratio(self, trial: Trial, other: Trial) -> float:
+        return self.median(trial) / self.median(other)
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    for row in [header, ["-"] * len(header), *rows]:
+        print(f"| {' | '.join(row)} |")
+    print(flush=True)
+
+
+def compare_with_peers(args: argparse.Namespace) -> None:
+    names = ["emulator", "asyncrl-compiled", "pfrl", "asyncrl-torch", "sb3-a2c"]
+    trials = [Trial(name, "Breakout", workers) for workers in (2, 16) for name in names]
+    results = Results(trials, args)
+    rows = [
+        [
+            x.name,
+            str(x.workers),
+            results.rate(x),
+            f"{results.ratio(x, x._replace(name='pfrl')):.2f}",
+        ]
+        for x in trials
+    ]
+    print_table(["Breakout, the paper's settings", "Workers", "Steps/s", "Times PFRL"], rows)
+    rows = []
+    for name in names[1:]:
+        few, many = (Trial(name, "Breakout", workers) for workers in (2, 16))
+        added = (results.median(many, "pss_mb") - results.median(few, "pss_mb")) / 14
+        rows.append(
+            [name, f"{added:.0f}", *(f"{results.median(x, 'start_up'):.1f}" for x in (few, many))]
+        )
+    print_table(
+        ["Trainer", "MB (PSS) per added worker", "First step, 2 workers (s)", "16 workers"], rows
+    )
+
+
+def compare_preset_with_emulator(args: argparse.Namespace) -> None:
+    pairs = [(Trial("asyncrl-fast", game, CORES), Trial("emulator", game, CORES)) for game in GAMES]
+    results = Results([trial for pair in pairs for trial in pair], args)
+    rows = [
+        [a.game, results.rate(a), results.rate(b), f"{results.ratio(a, b):.0%}"] for a, b in pairs
+    ]
+    mean = statistics.fmean(results.ratio(*pair) for pair in pairs)
+    header = [f"{CORES} workers", "Fast preset, steps/s", "Bare emulator", "Share"]
+    print_table(header, [*rows, ["Mean", "", "", f"{mean:.0%}"]])
+
+
+def measure_scaling(args: argparse.Namespace) -> None:
+    counts = sorted({*(2**power for power in range(CORES.bit_length())), CORES})
+    names = ("emulator", "asyncrl-compiled", "asyncrl-fast")
+    trials = [Trial(name, "Breakout", workers) for name in names for workers in counts]
+    results = Results(trials, args)
+    rows = [
+        [x.name, str(x.workers), results.rate(x), f"{results.ratio(x, x._replace(workers=1)):.2f}"]
+        for x in trials
+    ]
+    print_table(["Breakout", "Workers", "Steps/s", "Times one worker"], rows)
+
+
+def measure_guards(args: argparse.Namespace) -> None:
+    subprocess.run([sys.executable, HERE / "guards.py"], check=True)
+
+
+def train_ppo(args: argparse.Namespace) -> None:
+    subprocess.run([PEER_PYTHON, HERE / "peers.py", "Pong", str(args.seconds)], check=True)
+
+
+MODES = {
+    "peers": compare_with_peers,
+    "preset": compare_preset_with_emulator,
+    "scaling": measure_scaling,
+    "guards": measure_guards,
+    "ppo": train_ppo,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("modes", nargs="*", help=f"of {', '.join(MODES)} (default: peers preset)")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=5, help="measured time per trial")
+    args = parser.parse_args()
+    if unknown := set(args.modes) - set(MODES):
+        parser.error(f"there is no mode {unknown.pop()!r}; choose from {', '.join(MODES)}")
+    if args.rounds < 1 or not args.seconds > 0:
+        parser.error("--rounds and --seconds must be positive")
+    for mode in args.modes or ["peers", "preset"]:
+        MODES[mode](args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""Measures a trainer from inside, over a window that leaves out its start-up."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+WARM_UP_SECONDS = 2
+
+
+class Stopwatch:
+    """Workers `note` their steps. The report ends the whole process group."""
+
+    def __init__(self, seconds: float, workers: int) -> None:
+        self._seconds = seconds
+        self._steps = multiprocessing.RawArray("q", workers)
+
+    def note(self, worker: int, steps: int = 1) -> None:
+        self._steps[worker] += steps
+
+    def start(self) -> None:
+        """Watch from a process of its own, so that the trainer has no extra thread."""
+        multiprocessing.get_context("fork").Process(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        _wait_until(lambda: any(self._steps))
+        first_step_at = time.time()
+        _wait_until(lambda: all(self._steps))
+        time.sleep(WARM_UP_SECONDS)
+        before, start = list(self._steps), time.monotonic()
+        time.sleep(self._seconds)
+        taken = [now - then for now, then in zip(self._steps, before, strict=True)]
+        report = {
+            "rate": sum(taken) / (time.monotonic() - start),
+            "all_stepped": all(taken),
+            "first_step_at": first_step_at,
+            "pss_mb": _group_pss_mb(),
+        }
+        print(json.dumps(report), flush=True)
+        if os.getpgrp() == os.getppid():  # main.py gives each trial a group of its own.
+            os.killpg(0, signal.SIGKILL)
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        time.sleep(0.02)
+
+
+def _group_pss_mb() -> float:
+    kilobytes = 0
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.getpgid(int(process.name)) == os.getpgrp():
+                lines = (process / "smaps_rollup").read_text().splitlines()
+                kilobytes += next(int(x.split()[1]) for x in lines if x.startswith("Pss:"))
+    return kilobytes * 1024 / 1e6

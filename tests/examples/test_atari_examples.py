@@ -1,0 +1,148 @@
+"""The scripts in examples/atari, as a user runs them."""
+
+import os
+import pty
+import re
+import runpy
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from processes import wait_until
+from toys import read_table, score_steps
+
+EXAMPLES = Path(__file__).parents[2] / "examples/atari"
+SHORT = "--eval-interval 200 --eval-n-steps 50"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capfd):
+    """Runs a script in this process, to save its imports. Gives the exit code and the output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(line, script="train_a3c.py"):
+        monkeypatch.setattr(sys, "argv", [script, *shlex.split(line)])
+        code = 0
+        try:
+            runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        except SystemExit as exit_:
+            code = exit_.code
+        output = "".join(capfd.readouterr())
+        return (1, output + code) if isinstance(code, str) else (code, output)
+
+    return run
+
+
+def demo_mean(output):
+    return float(re.search(r"n_steps: \d+ mean: (\S+) median: \S+ stdev: \S+", output)[1])
+
+
+@pytest.mark.parametrize("recipe", ["", "--backend torch", "--preset fast --envs-per-worker 2"])
+def test_train_extend_and_demo(run, tmp_path, recipe):
+    assert run(f"2 --env space_invaders --steps 4e2 {SHORT} {recipe}")[0] == 0
+    (folder,) = tmp_path.glob("results/*")
+    assert run(f"--resume {folder} --steps 6_00 --processes 1")[0] == 0
+    assert run(f"--resume {folder}")[0] == 0
+    assert score_steps(folder) == [200, 400, 600]
+    for saved in (folder, folder / "400_finish"):
+        code, output = run(f"--demo --load {saved} --eval-n-steps 300")
+        assert code == 0
+        assert demo_mean(output) > 0
+    assert list(tmp_path.glob("results/*")) == [folder]
+    code, output = run(f"--demo --load {folder} --env Pong")
+    assert code
+    assert "was trained on space_invaders, not Pong" in output
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("2 --env Brekout", "Did you mean Breakout"),
+        ("0", "'0'; use a whole number from 1 to 512"),
+        ("--processes 100000", "'100000'; use a whole number from 1 to 512"),
+        ("2 --processes 3", "both 2 and 3 workers"),
+        ("--steps -5", "'-5'; use a whole number of 1 or more"),
+        ("--steps many", "'many'"),
+        ("--lr nan", "'nan'"),
+        ("--load nowhere", "nowhere is not a folder"),
+        ("--demo --load .", "holds no model.pt"),
+        (f"--load {EXAMPLES.parents[1]}/tests/fixtures/pfrl-0.4.0", "does not fit"),
+        (f"--outdir {EXAMPLES}/flags.py/x", "is no folder"),
+        ("--mirror nowhere://x", "mirror cannot be used"),
+        ("--load-pretrained --env Qbert", "use Pong or Breakout"),
+        ("--t-max 5000 --backend compiled", "up to 1024 steps"),
+    ],
+)
+def test_bad_input_gets_one_line_and_no_folder(run, tmp_path, line, message):
+    code, output = run(line)
+    assert code
+    assert message in output
+    assert len(output.splitlines()) == 1
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("game", "steps", "score"), [("Pong", 2500, 15), ("Breakout", 2500, 100)])
+def test_pretrained_agents_play_well(run, game, steps, score):
+    assert demo_mean(run(f"--load-pretrained --env {game} --eval-n-steps {steps}")[1]) > score
+
+
+def test_monitor_writes_a_video(run, tmp_path):
+    assert run("--demo --monitor --eval-n-steps 30")[0] == 0
+    assert next(tmp_path.glob("results/*/evaluation-*.mp4")).stat().st_size > 1000
+
+
+def test_the_custom_hook_example(run):
+    assert "The entropy bonus ended at 0.0025" in run("", "custom_hook.py")[1]
+
+
+def test_a_terminal_shows_a_bar_and_ctrl_c_prints_a_command_that_resumes(run, tmp_path):
+    screen, terminal = pty.openpty()
+    command = [sys.executable, EXAMPLES / "train_a3c.py", "2", *SHORT.split()]
+    process = subprocess.Popen(
+        command,
+        stderr=terminal,
+        env={**os.environ, "TERM": "xterm", "COLUMNS": "120"},
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    os.close(terminal)
+    shown = bytearray()
+
+    def appears(pattern):
+        shown.extend(os.read(screen, 1 << 16))
+        return re.search(pattern, shown)
+
+    try:
+        wait_until(
+            lambda: appears(rb"/80M steps \| [\d,]+/s \| [\d:]+ left \| score \d.* best \d"), 300
+        )
+        os.killpg(process.pid, signal.SIGINT)
+        wait_until(lambda: appears(rb"To go on: .*\n"))
+        assert process.wait(10) == 130
+    finally:
+        process.kill()
+        os.close(screen)
+    flags = re.search(rb"To go on: .*train_a3c.py (.*)\r", shown)[1].decode()
+    (saved,) = tmp_path.glob("results/*/*_except")
+    steps = (int(saved.name.split("_")[0]) // 200 + 2) * 200
+    assert run(f"{flags} --steps {steps}")[0] == 0
+    assert score_steps(saved.parent) == list(range(200, steps + 1, 200))
+
+
+@pytest.mark.slow
+def test_the_fast_preset_learns_pong(run, tmp_path):
+    run("2 --env Pong --preset fast --steps 1e6")
+    games = read_table(next(tmp_path.glob("results/*/episodes.csv")))
+    assert sum(game["score"] for game in games[-20:]) / 20 >= 18
+
+
+@pytest.mark.slow
+def test_the_main_job_doubles_a_random_policys_score(run, tmp_path):
+    untrained = demo_mean(run("--demo --eval-n-steps 2e4")[1])
+    run("16 --env Breakout --steps 2e6 --eval-n-steps 5000")
+    (folder,) = tmp_path.glob("results/*")
+    assert demo_mean(run(f"--demo --load {folder} --eval-n-steps 2e4")[1]) >= 2 * untrained

@@ -1,0 +1,122 @@
+"""The remote copy, on a folder and on a real S3 server that listens on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from processes import wait_until
+from toys import score_steps, train
+
+KEY, SECRET = "dummy-key", "dummy-secret"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture
+def s3(tmp_path):
+    """Starts the server on demand, and gives its port."""
+    if not shutil.which("rclone"):
+        pytest.skip("needs rclone 1.65 or later, as an S3 server")
+    (tmp_path / "store/bucket").mkdir(parents=True)
+    servers, port = [], free_port()
+
+    def start():
+        flags = ["--addr", f"127.0.0.1:{port}", "--auth-key", f"{KEY},{SECRET}", "--config", ""]
+        servers.append(subprocess.Popen(["rclone", "serve", "s3", *flags, tmp_path / "store"]))
+        wait_until(lambda: is_listening(port))
+
+    yield port, start
+    for server in servers:
+        server.kill()
+        server.wait()
+
+
+def start_training(outdir, port, **options):
+    """In a new interpreter, since s3fs leaves a thread behind."""
+    options |= {
+        "mirror": "s3://bucket/run",
+        "mirror_options": {
+            "key": KEY,
+            "secret": SECRET,
+            "endpoint_url": f"http://127.0.0.1:{port}",
+            "client_kwargs": {"region_name": "us-east-1"},
+            "config_kwargs": {"retries": {"max_attempts": 0}, "proxies": {}},
+        },
+    }
+    environment = {
+        k: v for k, v in os.environ.items() if "AWS" not in k and "PROXY" not in k.upper()
+    }
+    environment |= {"AWS_EC2_METADATA_DISABLED": "true", "HOME": str(outdir.parent)}
+    script = (
+        f"import toys; toys.train({str(outdir)!r}, processes=1, eval_interval=100, **{options})"
+    )
+    tests = Path(__file__).parents[1]
+    return subprocess.Popen(
+        [sys.executable, "-c", script],
+        cwd=tests,
+        env=environment,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def test_a_run_moves_to_an_empty_folder_through_s3(tmp_path, s3):
+    port, start_server = s3
+    start_server()
+    for name, steps in [("first", 300), ("second", 400)]:
+        run = start_training(tmp_path / name, port, steps=steps, checkpoint_freq=100, resume=True)
+        assert (run.communicate(timeout=200)[1], run.returncode) == ("", 0)
+    first, second = ((tmp_path / name / "scores.txt").read_text() for name in ("first", "second"))
+    assert second.startswith(first)
+    assert score_steps(tmp_path / "second") == [100, 200, 300, 400]
+    assert (tmp_path / "store/bucket/run/400_finish/manifest.json").exists()
+    assert not any(SECRET in path.read_text() for path in tmp_path.rglob("*.json"))
+
+
+def test_uploads_are_retried_until_the_store_is_back(tmp_path, s3):
+    port, start_server = s3
+    run = start_training(tmp_path / "run", port, steps=10**9, checkpoint_freq=5000)
+    try:
+        assert any("Cannot upload" in line for line in run.stderr)
+        start_server()
+        wait_until(lambda: list(tmp_path.glob("store/bucket/run/*_checkpoint/manifest.json")))
+    finally:
+        run.kill()
+        run.communicate()
+
+
+def test_a_dead_store_never_stops_training(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    train(tmp_path / "run", mirror=f"file://{tmp_path}/file/run", checkpoint_freq=50, resume=True)
+    assert (tmp_path / "run/200_finish").exists()
+    assert "The mirror lacks" in caplog.text
+
+
+def test_the_mirror_keeps_the_best_and_the_last_few(tmp_path):
+    store = tmp_path / "store"
+    options = {"mirror": f"file://{store}", "eval_interval": 50, "checkpoint_freq": 50}
+    options |= {"keep_checkpoints": 2, "processes": 1}
+    train(tmp_path / "a", global_step_hooks=[lambda *_: time.sleep(0.002)], **options)
+    assert (len(list(store.glob("*_checkpoint"))), len(list(store.glob("*_best")))) == (2, 1)
+    with pytest.raises(ValueError, match="mirror already holds a run"):
+        train(tmp_path / "b", **options)
+
+    (store / "200_finish/manifest.json").unlink()  # As if its upload had been cut short.
+    train(tmp_path / "b", resume=True, **options)
+    assert score_steps(tmp_path / "b") == [50, 100, 150, 200]
+    assert (tmp_path / "b/best/model.pt").read_bytes() == (
+        tmp_path / "a/best/model.pt"
+    ).read_bytes()
