@@ -58,6 +58,8 @@ class Player:
             raise
         if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], Mapping)):
             raise MisfitError(_OLD_API)
+        if not game_goes_on(self.info):
+            self._game_steps, self._score = 0, 0.0
         self.obs, self.info = start
         self.needs_reset, self._episode_steps = False, 0
 
@@ -79,7 +81,6 @@ class Player:
         game = None
         if self.needs_reset and not game_goes_on(self.info):
             game = self.game_so_far(cut_off=not terminated)
-            self._game_steps, self._score = 0, 0.0
         return reward, bool(terminated), reset, game
 
     def game_so_far(self, cut_off: bool = True) -> Game:

@@ -15,6 +15,7 @@ from asyncrl._backends.plan import NotCompilableError, Plan
 from asyncrl._kernels.actor_critic import actor_critic_gradient, choose_action
 from asyncrl._kernels.layer import DENSE
 from asyncrl._losses.actor_critic import LossWeights
+from asyncrl._memory.flat import Moves
 
 _MODE = -1.0  # The draw that makes `choose_action` take the likeliest action.
 
@@ -52,12 +53,13 @@ class CompiledActorCritic:
         optimizer: torch.optim.Optimizer,
         phi: Callable[[Any], Any],
         t_max: int,
+        moves: Moves = Moves.TO_SHARED,
     ) -> None:
         plan = Plan(model)
         heads = [(x.softmax, plan.layer(x).kind) for x in plan.outputs]
         if heads != [(True, DENSE), (False, DENSE)] or plan.layer(plan.outputs[1]).channels != 1:
             raise NotCompilableError("the outputs are not a softmax policy and one value")
-        self._network = CompiledNetwork(plan, optimizer, capacity=t_max + 1)
+        self._network = CompiledNetwork(plan, optimizer, t_max + 1, moves)
         self._n_actions = plan.layer(plan.outputs[0]).channels
         self._phi, self.t_max = phi, t_max
         self._actions: list[int] = []
@@ -117,8 +119,8 @@ class EagerActorCritic:
         if not self._actions:
             self._network.start_rollout()
         batch = self._make_batch(obs)
-        with torch.set_grad_enabled(not self._network.is_pure):
-            policy, value = self._network(batch)
+        with torch.set_grad_enabled(not self._network.is_pure), self._network.local_weights():
+            policy, value = self._model(batch)
         self._batches.append(batch)
         self._outputs.append((policy, value))
         self._actions.append(_sample(policy))
@@ -129,22 +131,25 @@ class EagerActorCritic:
         if terminated:
             return [*values, 0.0]
         self._batches.append(self._make_batch(last_obs))
-        with torch.no_grad():
-            return [*values, self._network(self._batches[-1])[1].item()]
+        with torch.no_grad(), self._network.local_weights():
+            return [*values, self._model(self._batches[-1])[1].item()]
 
     @torch.enable_grad()
     def learn(
         self, advantages: list[float], weights: LossWeights, max_grad_norm: float | None
     ) -> tuple[float, str | None]:
         batches, outputs, actions = self._batches, self._outputs, self._actions
-        if self._network.is_pure:
-            outputs = [self._network(torch.cat(batches[: len(actions)]))]
-            actions = [torch.cat(actions)]
         self._batches, self._actions, self._outputs = [], [], []
-        log_probs = torch.cat([p.log_prob(a) for (p, _), a in zip(outputs, actions, strict=True)])
-        entropies = torch.cat([policy.entropy() for policy, _ in outputs])
-        values = torch.cat([value.reshape(-1) for _, value in outputs])
-        loss = self._loss(log_probs, entropies, values, values.new_tensor(advantages), weights)
+        with self._network.local_weights():  # An overridden loss may use the parameters too.
+            if self._network.is_pure:
+                outputs = [self._model(torch.cat(batches[: len(actions)]))]
+                actions = [torch.cat(actions)]
+            log_probs = torch.cat(
+                [p.log_prob(a) for (p, _), a in zip(outputs, actions, strict=True)]
+            )
+            entropies = torch.cat([policy.entropy() for policy, _ in outputs])
+            values = torch.cat([value.reshape(-1) for _, value in outputs])
+            loss = self._loss(log_probs, entropies, values, values.new_tensor(advantages), weights)
         return entropies.mean().item(), self._network.update(loss, max_grad_norm, batches)
 
     @torch.no_grad()

@@ -11,6 +11,7 @@ from asyncrl._backends import rules
 from asyncrl._backends.actor_critic import ActorCritic, CompiledActorCritic, EagerActorCritic
 from asyncrl._backends.plan import ModelWatch, NotCompilableError
 from asyncrl._losses.actor_critic import LossWeights
+from asyncrl._memory.flat import Moves
 from asyncrl.nn import Branched
 from asyncrl.optimizers import SharedAdam
 from asyncrl.policies import SoftmaxCategoricalHead
@@ -28,6 +29,7 @@ class Parts(Protocol):
     batch_states: Callable[..., Any]
     t_max: int
     training: bool
+    _moves: Moves
 
     def loss(
         self,
@@ -68,6 +70,9 @@ class ActorCriticChoice:
         return f"Using the {backend.name} backend: {self._reason}."
 
     def _build(self, agent: Parts, own_loss: bool) -> ActorCritic:
+        trained = {p for group in agent.optimizer.param_groups for p in group["params"]}
+        if trained.isdisjoint(agent.model.parameters()):
+            raise ValueError("The optimizer is another model's; build it from model.parameters().")
         self._reason = "it was asked for"
         if self.requested != "torch":
             try:
@@ -75,7 +80,9 @@ class ActorCriticChoice:
                     raise NotCompilableError(
                         f"{'loss' if own_loss else 'batch_states'} is replaced"
                     )
-                backend = CompiledActorCritic(agent.model, agent.optimizer, agent.phi, agent.t_max)
+                backend = CompiledActorCritic(
+                    agent.model, agent.optimizer, agent.phi, agent.t_max, agent._moves
+                )
             except NotCompilableError as obstacle:
                 self._reason = str(obstacle)
                 if self.requested == "compiled":

@@ -13,7 +13,7 @@ from asyncrl._kernels import network as kernels
 from asyncrl._kernels.atomic import increment
 from asyncrl._kernels.jit import Floats
 from asyncrl._kernels.linalg import new_matrix
-from asyncrl._memory.flat import pack, place
+from asyncrl._memory.flat import CannotMoveError, Moves, pack, place
 
 MAX_STEPS = 1024
 _Shape = tuple[int, int, int]
@@ -31,7 +31,13 @@ class CompiledNetwork:
         output_grads: The same shapes, for the caller to fill before `update`.
     """
 
-    def __init__(self, plan: Plan, optimizer: torch.optim.Optimizer, capacity: int) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        optimizer: torch.optim.Optimizer,
+        capacity: int,
+        moves: Moves = Moves.TO_SHARED,
+    ) -> None:
         parameters, slots = list(plan.slots), list(plan.slots.values())
         if capacity > MAX_STEPS + 1:
             raise NotCompilableError(f"the kernels take rollouts of up to {MAX_STEPS} steps")
@@ -45,10 +51,15 @@ class CompiledNetwork:
         self._optimizer = optimizer
         self._buffers = list(plan.normalization.buffers()) if plan.normalization else []
         self._tensors = parameters + self._buffers
-        self._shared = place(parameters, slots, plan.size).numpy()
         averages = zip(*(rules.moving_averages(optimizer, p) for p in parameters), strict=True)
-        self._squares, self._means = (place(x, slots, plan.size).numpy() for x in averages)
-        self._counts = pack([optimizer.state[p]["step"] for p in parameters]).numpy()
+        try:
+            self._shared, self._squares, self._means = (
+                place(tensors, slots, plan.size, moves).numpy()
+                for tensors in [parameters, *averages]
+            )
+            self._counts = pack([optimizer.state[p]["step"] for p in parameters], moves).numpy()
+        except CannotMoveError:
+            raise NotCompilableError("the run began with other parts, or on torch") from None
         self._local = new_matrix(1, plan.size)[0]
         self._local_is_fresh = False
         self._count_at_start = self._edits_at_start = 0

@@ -1,6 +1,8 @@
 """Run any torch module, with its own forward and autograd."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ _PURE_MODULES = {
 
 
 class EagerNetwork:
-    """Calls the user's own model object, with this worker's copy of the weights swapped in.
+    """One worker's copy of the weights, which it swaps into the user's own model object.
 
     So hooks, attributes and buffers all behave as they do outside asyncrl.
 
@@ -34,7 +36,7 @@ class EagerNetwork:
     """
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self._model, self._optimizer = model, optimizer
+        self._optimizer = optimizer
         self._local: dict[Tensor, Tensor] = {}
         for shared in model.parameters():
             local = shared.detach().clone(memory_format=torch.contiguous_format)
@@ -60,13 +62,14 @@ class EagerNetwork:
         self._fusable = all(p.dtype == torch.float32 and p.is_contiguous() for p in self._local)
         self._local_is_fresh, self._version = False, 0
 
-    def __call__(self, batch: Any) -> Any:
+    @contextlib.contextmanager
+    def local_weights(self) -> Iterator[None]:
         for parameters, name, _, local in self._places:
             parameters[name] = local  # type: ignore[assignment]
         for buffers, name, shared in self._buffer_places:
             buffers[name] = self._buffers[shared]
         try:
-            return self._model(batch)
+            yield
         finally:
             for buffers, name, shared in self._buffer_places:
                 self._buffers[shared], buffers[name] = buffers[name], shared  # type: ignore[assignment]

@@ -21,8 +21,7 @@ def why_not_fused(optimizer: Optimizer) -> str | None:
     name = type(optimizer).__name__
     if type(optimizer) not in _KINDS:
         return f"there is no kernel for {name}"
-    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    if hooks or "step" in vars(optimizer):
+    if has_step_hooks(optimizer):
         return f"{name} has a step hook or a scheduler"
     for group in optimizer.param_groups:
         for option in _UNFUSED_OPTIONS:
@@ -31,6 +30,12 @@ def why_not_fused(optimizer: Optimizer) -> str | None:
         if not group["eps"] > 0:
             return f"there is no kernel for {name} with eps=0"
     return None
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Torch's schedulers count too: they wrap `step`."""
+    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(hooks) or "step" in vars(optimizer)
 
 
 def moving_averages(optimizer: Optimizer, parameter: torch.Tensor) -> list[torch.Tensor]:

@@ -11,6 +11,7 @@ import gymnasium as gym
 import torch
 
 import asyncrl
+from asyncrl._memory.flat import Moves
 from asyncrl._storage import saved_agent
 from asyncrl._storage.folders import PathLike, replace_files
 from asyncrl.agents import _state
@@ -38,7 +39,9 @@ class Agent(abc.ABC):
     hyperparameters: tuple[str, ...] = ()
     training = True
     process_idx = 0
+    _moves = Moves.TO_SHARED
     _dropped = _dropped_in_a_row = 0
+    _network_spec: Mapping[str, Any] | None = None  # Set where asyncrl builds the network.
 
     @abc.abstractmethod
     def act(self, obs: Any, info: Mapping[str, Any] | None = None) -> Any:
@@ -81,7 +84,9 @@ class Agent(abc.ABC):
     def save(self, dirname: PathLike) -> None:
         """Write `<name>.pt` for each saved attribute, and manifest.json, into a folder."""
         manifest = saved_agent.encode_json(self._manifest())
-        replace_files(Path(dirname), {**self._encode(), saved_agent.MANIFEST: manifest})
+        replace_files(
+            Path(dirname).expanduser(), {**self._encode(), saved_agent.MANIFEST: manifest}
+        )
 
     def load(self, dirname: PathLike) -> None:
         """Load a saved agent, or the best of a run. On any error the agent is unchanged."""
@@ -131,6 +136,7 @@ class Agent(abc.ABC):
             "score": None,
             "settings": {name: getattr(self, name) for name in self.hyperparameters},
             "spaces": None,
+            "network": self._network_spec,
             "metadata": self.metadata,
         }
 
@@ -138,7 +144,7 @@ class Agent(abc.ABC):
         """A separate agent, whose state no other process can change."""
         frozen = copy.copy(self)
         frozen._forget_rollout()
-        vars(frozen).update(copy.deepcopy(self._parts()))
+        vars(frozen).update(copy.deepcopy(self._parts()), _moves=Moves.TO_PRIVATE)
         return frozen
 
     def _prepare_for_workers(self) -> str | None:
@@ -146,7 +152,12 @@ class Agent(abc.ABC):
         self._forget_rollout()
         for name, part in self._parts().items():
             _state.share(name, part)
+        self._encode()  # What cannot be saved is better found now than at the first checkpoint.
+        saved_agent.encode_json(self._manifest())
         return None
+
+    def _enter_worker(self, index: int) -> None:
+        self.process_idx, self.training, self._moves = index, True, Moves.NEVER
 
     def _check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
         """Raise MisfitError if this agent cannot play an env with such observations and actions."""

@@ -27,6 +27,7 @@ class RunState:
     elapsed: float = 0.0
     best_score: float | None = None
     scores: str = ""
+    set_by_hooks: dict[str, Any] = dataclasses.field(default_factory=dict)
     pending: list[Evaluation] = dataclasses.field(default_factory=list)
 
 
@@ -40,6 +41,7 @@ def encode_checkpoint(agent_files: Files, manifest: dict[str, Any], state: RunSt
         "episodes": state.episodes,
         "elapsed": state.elapsed,
         "best_score": state.best_score,
+        "set_by_hooks": state.set_by_hooks,
         "pending": [[x.step, x.episodes, x.elapsed] for x in state.pending],
         "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
     }
@@ -65,6 +67,7 @@ def read_checkpoint(folder: Path) -> RunState:
             elapsed=float(run["elapsed"]),
             best_score=run["best_score"],
             scores=files[SCORES].decode(),
+            set_by_hooks=dict(run["set_by_hooks"]),
             pending=pending,
         )
     except (KeyError, TypeError) as error:

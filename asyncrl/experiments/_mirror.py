@@ -1,6 +1,7 @@
 """A remote copy of a run's saves, on any store that fsspec can reach."""
 
 import contextlib
+import json
 import logging
 import re
 import threading
@@ -10,8 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from asyncrl._checks import import_extra
-from asyncrl._storage.folders import replace_files, replace_folder
-from asyncrl._storage.saved_agent import MANIFEST
+from asyncrl._storage.folders import locate_folder, replace_files, replace_folder
+from asyncrl._storage.saved_agent import MANIFEST, numbered_saves, read_manifest
 from asyncrl.experiments._messages import Files
 from asyncrl.experiments._signals import Signals
 
@@ -52,23 +53,30 @@ class Mirror:
     def holds_run(self) -> bool:
         return bool(self._list_saves())
 
-    def resume(self, fetch: bool) -> None:
-        """Take over the store's saves. With `fetch`, download the best and the newest."""
+    def fetch(self) -> None:
+        """Take over the store's saves, and download whichever are ahead of the local ones."""
         self._ours = self._list_saves()
-        saves = self._ours if fetch else []
-        kinds = {
-            kind: [name for name in saves if _kind(name) == kind] for kind in map(_kind, saves)
-        }
-        for kind, names in kinds.items():
-            named_by_kind = kind in ("best", "successful")
-            for name in names[-1:] if named_by_kind else names[-self._keep :]:
-                files = self._retry(self._download, f"{self._root}/{name}")
-                replace_folder(self._outdir / (kind if named_by_kind else name), files)
-        if saves:
+        for kind in ("best", "successful"):
+            scores = {name: self._score(name) for name in self._ours if _kind(name) == kind}
+            local = read_manifest(locate_folder(self._outdir / kind)).get("score")
+            if scores and (local is None or max(scores.values()) > local):
+                self._fetch_folder(max(scores, key=scores.__getitem__), kind)
+        reached = max((step for step, _ in numbered_saves(self._outdir)), default=-1)
+        resumable = [name for name in self._ours if _kind(name) not in ("best", "successful")]
+        if ahead := [name for name in resumable if _step(name) > reached][-self._keep :]:
             side_files = self._retry(self._download, self._root, _SIDE_FILES)
-            absent = {k: x for k, x in side_files.items() if not (self._outdir / k).exists()}
-            replace_files(self._outdir, absent)
-            self._logger.info("Fetched the run from its mirror.")
+            replace_files(self._outdir, side_files)
+            for name in ahead:
+                self._fetch_folder(name, name)
+            self._logger.info("Fetched %s from the mirror.", ahead[-1])
+
+    def _score(self, name: str) -> float:
+        manifest = self._retry(self._store.cat_file, f"{self._root}/{name}/{MANIFEST}")
+        return json.loads(manifest)["score"]
+
+    def _fetch_folder(self, name: str, local_name: str) -> None:
+        files = self._retry(self._download, f"{self._root}/{name}")
+        replace_folder(self._outdir / local_name, files)
 
     def upload(self, name: str, step: int, files: Files) -> None:
         remote_name = name if _SAVE.fullmatch(name) else f"{step}_{name}"
@@ -96,9 +104,8 @@ class Mirror:
             self._changed.notify()
         start = time.monotonic()
         while self._thread and self._thread.is_alive() and not self._abandoned:
-            if time.monotonic() - start > (
-                _SECONDS_AFTER_SIGNAL if signals.stop else _SECONDS_AT_END
-            ):
+            patience = _SECONDS_AFTER_SIGNAL if signals.stop else _SECONDS_AT_END
+            if time.monotonic() - start > patience:
                 break
             self._thread.join(0.1)
         with self._changed:
@@ -149,7 +156,7 @@ class Mirror:
                 self._store.rm(f"{self._root}/{old}", recursive=True)
 
     def _list_saves(self) -> list[str]:
-        """The whole saves on the store, oldest first. None if the store does not answer."""
+        """The whole saves on the store, oldest first. Empty if the store does not answer."""
         outcome: list[Any] = [TimeoutError(f"no answer in {_SECONDS_TO_ANSWER} s")]
 
         def look() -> None:
@@ -164,8 +171,7 @@ class Mirror:
         if isinstance(found := outcome[-1], OSError):
             self._logger.warning("Going on without what the mirror may hold: %s", found)
             return []
-        matches = [_SAVE.fullmatch(path.split("/")[-2]) for path in found]
-        return [match[0] for match in sorted(filter(None, matches), key=lambda m: int(m[1]))]
+        return sorted(filter(_SAVE.fullmatch, (path.split("/")[-2] for path in found)), key=_step)
 
     def _download(self, folder: str, only: tuple[str, ...] | None = None) -> Files:
         entries = self._store.ls(folder, detail=True)
@@ -184,3 +190,7 @@ class Mirror:
 
 def _kind(name: str) -> str:
     return name.partition("_")[2]
+
+
+def _step(name: str) -> int:
+    return int(name.partition("_")[0])

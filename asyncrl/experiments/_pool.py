@@ -20,7 +20,7 @@ from asyncrl.experiments._worker_main import Parcel, worker_main
 
 _POLL_SECONDS = 0.05
 _LONGEST_TICK = 0.5
-_SECONDS_TO_CLOSE = 30
+SECONDS_TO_CLOSE = 30
 _SECONDS_TO_START = 120  # At least, since starting may mean importing and compiling.
 
 
@@ -139,7 +139,7 @@ class Pool:
 
     def _patience(self, child: _Child) -> float:
         if child.has_reported_end:
-            return _SECONDS_TO_CLOSE
+            return SECONDS_TO_CLOSE
         timeout = self._job.settings.stall_timeout or float("inf")
         return timeout if child.ready else max(timeout, _SECONDS_TO_START)
 

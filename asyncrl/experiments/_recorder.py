@@ -34,6 +34,8 @@ class Recorder:
         self.episodes, self.best_score = state.episodes, state.best_score
         self.success: Evaluation | None = None
         self._earlier_seconds, self._started = state.elapsed, time.monotonic()
+        self._first_values = job.agent._manifest()["settings"]
+        self._set_earlier = set(state.set_by_hooks)
         self._spaces: dict[str, str] = {}
         self._tensorboard: Any = None
 
@@ -129,7 +131,13 @@ class Recorder:
     ) -> messages.Files:
         self.adopt_settings()
         pending = [x for x in self.scoreboard.pending.values() if x.step <= step]
+        manifest = self._agent._manifest()
         state = RunState(
+            set_by_hooks={
+                name: value
+                for name, value in manifest["settings"].items()
+                if name in self._set_earlier or value != self._first_values[name]
+            },
             step=step,
             episodes=self.episodes,
             elapsed=self.elapsed,
@@ -138,7 +146,7 @@ class Recorder:
             pending=pending + self.stand_ins(step, files),
         )
         run = {"settings": dataclasses.asdict(self._settings)}
-        manifest = {**self._agent._manifest(), "score": score, "spaces": self._spaces, "run": run}
+        manifest |= {"score": score, "spaces": self._spaces, "run": run}
         return encode_checkpoint(files, manifest, state)
 
     def _use_tensorboard(self, method: str, *args: Any) -> None:

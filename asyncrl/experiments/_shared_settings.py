@@ -59,7 +59,7 @@ class SettingsView:
         changed = []
         for i, place in enumerate(self._places):
             value = place.get(self._agent)
-            if value != self._known[i]:
+            if value != self._known[i] and value == value:  # NaN stays here; it encodes None.
                 self._values[i, worker] = math.nan if value is None else value
                 self._steps[i, worker] = self._known_steps[i] = step
                 self._known[i] = value

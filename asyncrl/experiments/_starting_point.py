@@ -3,6 +3,7 @@
 import logging
 
 from asyncrl._storage.folders import locate_folder
+from asyncrl._storage.saved_agent import read_manifest
 from asyncrl.experiments._checkpoints import RunState, newest_checkpoint
 from asyncrl.experiments._job import Job
 from asyncrl.experiments._mirror import Mirror
@@ -15,14 +16,16 @@ def find_starting_point(
     """Load the agent if there is a checkpoint. Returns None if the run is already complete."""
     settings = job.settings
     goes_on = resume or settings.step_offset > 0
+    if "run" in read_manifest(folder.path):
+        raise ValueError(f"{folder.path} is one save; name its run's folder, {folder.path.parent}.")
     if folder.path.exists() or (mirror and resume):
         folder.lock()
     if not goes_on:
         folder.require_no_run()
         if mirror and mirror.holds_run():
             raise ValueError("The mirror already holds a run. Pass resume=True, or another URL.")
-    elif mirror:
-        mirror.resume(fetch=resume and not folder.holds_run())
+    elif mirror and resume:
+        mirror.fetch()
 
     found = newest_checkpoint(folder.path, logger) if resume else None
     if found is None:
@@ -32,6 +35,9 @@ def find_starting_point(
         score, target = folder.saved_score("successful"), settings.successful_score
         has_succeeded = score is not None and target is not None and score >= target
         job.agent.load(locate_folder(folder.path / "successful") if has_succeeded else path)
+        vars(job.agent).update(
+            {k: state.set_by_hooks[k] for k in job.agent.hyperparameters if k in state.set_by_hooks}
+        )
         is_finished = state.step >= settings.steps and not state.pending
         if has_succeeded or (is_finished and (folder.path / f"{state.step}_finish").exists()):
             logger.info("The run in %s is already complete.", folder.path)
@@ -39,6 +45,9 @@ def find_starting_point(
         if state.step > settings.steps:
             raise ValueError(f"steps is {settings.steps}, but {path} is past that; raise steps.")
         logger.info("Resuming at step %s.", f"{state.step:,}")
+    groups = [x for part in job.agent._parts().values() for x in getattr(part, "param_groups", [])]
+    if groups and not job.step_hooks and all(group.get("lr") == 0 for group in groups):
+        logger.warning("The learning rate is 0, and no hook sets it. Was it loaded from a save?")
     best_scores = [x for x in (state.best_score, folder.saved_score("best")) if x is not None]
     state.best_score = max(best_scores, default=None)
     return state

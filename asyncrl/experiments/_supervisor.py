@@ -10,7 +10,7 @@ from asyncrl.experiments import _messages as messages
 from asyncrl.experiments._board import RUNNING, STOPPING, Board
 from asyncrl.experiments._checkpoints import RunState
 from asyncrl.experiments._job import Job
-from asyncrl.experiments._pool import Pool
+from asyncrl.experiments._pool import SECONDS_TO_CLOSE, Pool
 from asyncrl.experiments._profile import format_profile
 from asyncrl.experiments._recorder import Recorder
 from asyncrl.experiments._run_folder import RunFolder
@@ -136,25 +136,24 @@ class Supervisor:
                 self._start_worker(index)
 
     def _should_stop(self) -> bool:
-        events = (self._stop_event, self._exception_event)
-        return bool(
-            self._failure
-            or self._signals.stop
-            or self._recorder.success
-            or any(event is not None and event.is_set() for event in events)
-        )
+        if self._exception_event is not None and self._exception_event.is_set():
+            self._failure = self._failure or WorkerError("The run's exception_event was set.")
+        asked = self._signals.stop or (self._stop_event is not None and self._stop_event.is_set())
+        return bool(asked or self._failure or self._recorder.success)
 
     def _stop_workers(self) -> None:
         """Give them a moment to close their envs."""
         self._board.phase[0] = STOPPING
-        deadline = time.monotonic() + _SECONDS_TO_STOP
-        while self._pool and time.monotonic() < deadline:
+        start = time.monotonic()
+        while self._pool:
+            hurry = self._failure or self._signals.stop
+            if time.monotonic() - start > (_SECONDS_TO_STOP if hurry else SECONDS_TO_CLOSE):
+                break
             self._listen()
 
     def _save_and_report(self) -> None:
         recorder, folder = self._recorder, self._folder
-        flagged = self._exception_event is not None and self._exception_event.is_set()
-        cut_short = bool(self._failure or self._signals.stop or flagged)
+        cut_short = bool(self._failure or self._signals.stop)
         recorder.adopt_settings()
         name = "successful"
         if recorder.success is None:

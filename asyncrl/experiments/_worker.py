@@ -105,7 +105,7 @@ class Worker:
             self._agent = self._job.make_agent(self._index)
             vars(self._agent).update(self._job.agent._parts())
             self._agent._forget_rollout()
-        self._agent.process_idx, self._agent.training = self._index, True
+        self._agent._enter_worker(self._index)
         self._shared_settings = SettingsView(self._board.settings, self._agent)
         self._shared_settings.adopt()
 

@@ -21,6 +21,7 @@ import cloudpickle
 import threadpoolctl
 import torch
 
+from asyncrl._backends.rules import has_step_hooks
 from asyncrl.experiments import _messages as messages
 from asyncrl.experiments._signals import STACK_SIGNAL, leave_signals_to_supervisor
 from asyncrl.experiments._worker import Worker
@@ -40,6 +41,10 @@ class Parcel:
 
         class Pickler(cloudpickle.Pickler):
             def persistent_id(self, value: Any) -> int | None:
+                if _would_lose_hooks(value):
+                    raise TypeError(
+                        f"pickling drops the hooks or scheduler of its {type(value).__name__}"
+                    )
                 if isinstance(value, torch.Tensor) and value.is_shared():
                     return shared.setdefault(id(value), (len(shared), value))[0]
                 return None
@@ -62,6 +67,12 @@ class Parcel:
         self.contents = Unpickler(io.BytesIO(state[0])).load()
 
 
+def _would_lose_hooks(value: Any) -> bool:
+    if isinstance(value, torch.optim.Optimizer):
+        return has_step_hooks(value)
+    return isinstance(value, torch.Tensor) and bool(value._backward_hooks)
+
+
 def worker_main(
     parcel: Parcel, outbox: socket.socket, stacks: socket.socket, inherited: Sequence[socket.socket]
 ) -> None:
@@ -77,6 +88,8 @@ def worker_main(
             faulthandler.enable(stacks.fileno())
             faulthandler.register(STACK_SIGNAL, stacks.fileno(), all_threads=True)
         _use_one_core()
+        # A stray NaN should drop one update, not raise in the middle of the model.
+        torch.distributions.Distribution.set_default_validate_args(False)
         _forward_logs(send)
         job, board, assignment = parcel.contents
         Worker(job, board, assignment, send).run()

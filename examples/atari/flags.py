@@ -1,6 +1,7 @@
 """The command line of train_a3c.py. Every value is checked here, before any folder is made."""
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import math
@@ -26,7 +27,7 @@ DEFAULTS = {
     "envs_per_worker": (1, FastA3C.envs_per_worker),
     "eval_n_steps": (125_000, 10_000),
 }
-NOT_RESUMED = {"resume", "load", "load_pretrained", "demo", "render", "workers"}
+NOT_RESUMED = {"resume", "load_pretrained", "demo", "render", "workers"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -115,7 +116,9 @@ def read_flags(description: str) -> argparse.Namespace:
         args = parser.parse_args()
 
     if args.resume:
-        saved = {k: v for k, v in flags_of_run(args.resume).items() if k not in NOT_RESUMED}
+        saved = {
+            k: v for k, v in flags_of_run(args.resume, args.mirror).items() if k not in NOT_RESUMED
+        }
     else:
         saved = saved_metadata(args.load).get("flags", {}) if args.load else {}
         saved = {name: saved[name] for name in ("env", "preset") if name in saved}
@@ -139,15 +142,17 @@ def read_flags(description: str) -> argparse.Namespace:
             fsspec.get_filesystem_class(fsspec.utils.get_protocol(args.mirror))
         except (ValueError, ImportError) as error:
             parser.error(f'--mirror cannot be used: {error}. For s3://, run pip install ".[s3]"')
-    args.resume = args.resume and os.path.expanduser(args.resume)
+    args.resume = args.resume and os.path.abspath(os.path.expanduser(args.resume))
     return args
 
 
-def flags_of_run(folder: str) -> dict[str, Any]:
-    try:
-        return saved_metadata(folder).get("flags", {})
-    except ValueError:  # It has saved nothing yet.
-        path = Path(folder).expanduser() / "args.txt"
+def flags_of_run(folder: str, mirror: str | None) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):  # Unless it has saved nothing yet.
+        return {**saved_metadata(folder).get("flags", {}), "load": ""}
+    path = Path(folder).expanduser() / "args.txt"
+    if mirror and not path.exists():
+        with contextlib.suppress(Exception), fsspec.open(f"{mirror.rstrip('/')}/args.txt") as file:
+            return {**json.load(file), "load": ""}  # The trainer reports a store that is down.
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError) as error:

@@ -10,6 +10,7 @@ import argparse
 import logging
 import shlex
 import sys
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -87,7 +88,10 @@ def main() -> None:
         agent.load(args.load)
     agent.metadata["flags"] = vars(args)  # For --load and --resume.
 
-    if not args.resume and (args.monitor or not args.demo):
+    if args.resume:
+        if not any(Path(outdir).glob("*.txt")):  # A new run, whose flags a later resume needs.
+            experiments.prepare_output_dir(args, exp_id=outdir, make_backup=False)
+    elif args.monitor or not args.demo:
         outdir = experiments.prepare_output_dir(args, args.outdir)
         print(f"Output files are saved in {outdir}", flush=True)
 

@@ -160,3 +160,18 @@ def test_the_kernels_take_whatever_phi_returns(obs):
 def test_an_observation_of_the_wrong_size_never_reaches_the_kernels():
     with pytest.raises(ValueError, match=r"cannot take an input of shape \(3,"):
         make_agent(backend="compiled").act(np.ones(3))
+
+
+def test_an_overridden_loss_may_use_the_parameters():
+    class Shrinking(A3C):
+        def loss(self, *terms):
+            return self.model[0].weight.square().sum()
+
+    model = mlp()
+    play(Shrinking(model, SharedAdam(model.parameters(), lr=0.03), 1, 0.9), 200)
+    assert model[0].weight.abs().max() < 0.01
+
+
+def test_another_models_optimizer_is_refused():
+    with pytest.raises(ValueError, match="another model's"):
+        A3C(mlp(), SharedAdam(mlp().parameters()), 5, 0.9)

@@ -90,6 +90,13 @@ def test_pretrained_agents_play_well(run, game, steps, score):
     assert demo_mean(run(f"--load-pretrained --env {game} --eval-n-steps {steps}")[1]) > score
 
 
+def test_an_empty_folder_gets_its_flags_and_its_run_from_the_mirror(run, tmp_path):
+    mirror = f"--mirror file://{tmp_path}/store"
+    assert run(f"1 --env Pong --steps 200 {SHORT} --resume first {mirror}")[0] == 0
+    assert run(f"--resume second --steps 400 {mirror}")[0] == 0
+    assert score_steps(tmp_path / "second") == [200, 400]
+
+
 def test_monitor_writes_a_video(run, tmp_path):
     assert run("--demo --monitor --eval-n-steps 30")[0] == 0
     assert next(tmp_path.glob("results/*/evaluation-*.mp4")).stat().st_size > 1000

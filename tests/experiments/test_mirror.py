@@ -120,3 +120,12 @@ def test_the_mirror_keeps_the_best_and_the_last_few(tmp_path):
     assert (tmp_path / "b/best/model.pt").read_bytes() == (
         tmp_path / "a/best/model.pt"
     ).read_bytes()
+
+
+def test_a_run_begun_during_an_outage_gives_way_to_the_mirrors(tmp_path):
+    options = {"eval_interval": 50, "processes": 1, "resume": True}
+    train(tmp_path / "a", steps=400, mirror=f"file://{tmp_path}/store", **options)
+    train(tmp_path / "b", steps=100, **options)
+    train(tmp_path / "b", steps=450, mirror=f"file://{tmp_path}/store", **options)
+    first, second = ((tmp_path / name / "scores.txt").read_text() for name in "ab")
+    assert second.startswith(first)

@@ -194,3 +194,19 @@ def test_a_format_1_run_resumes_whole(tmp_path):
     assert agent.optimizer.state[agent.model[0].weight]["step"] == 30
     assert agent.metadata == {"task": "Cue"}
     assert len(read_table(tmp_path / "run/episodes.csv")) == 15
+
+
+def test_what_a_hook_set_once_outlasts_resumes_but_other_settings_are_the_callers(tmp_path):
+    train(
+        tmp_path,
+        global_step_hooks=[lambda _, agent, step: step == 9 and setattr(agent, "beta", 0.3)],
+    )
+    for steps in (300, 400):
+        agent = train(tmp_path, agent=make_agent(gamma=0.5), resume=True, steps=steps)
+        assert (agent.beta, agent.gamma) == (0.3, 0.5)
+
+
+def test_one_save_is_not_mistaken_for_a_run(tmp_path):
+    train(tmp_path)
+    with pytest.raises(ValueError, match="is one save; name its run's folder"):
+        train(tmp_path / "200_finish", resume=True)

@@ -27,6 +27,18 @@ class OldReset(Cue):
         return super().reset()[0]
 
 
+def with_step_hook():
+    agent = make_agent()
+    agent.optimizer.register_step_post_hook(print)
+    return agent
+
+
+def with_unsavable_setting():
+    agent = make_agent()
+    agent.optimizer.param_groups[0]["note"] = object()
+    return agent
+
+
 def with_plain_adam():
     model = mlp()
     return A3C(model, torch.optim.Adam(model.parameters()), 5, 0.9)
@@ -52,6 +64,8 @@ def with_plain_adam():
         ({"agent": make_agent(mlp(inputs=3))}, "does not take this env's observations"),
         ({"agent": make_agent(mlp(n_actions=3))}, r"among 3 actions.*Discrete\(2\)"),
         ({"agent": make_agent(torch.nn.Linear(2, 2))}, "distribution and one value"),
+        ({"agent": with_step_hook(), "start_method": "spawn"}, "drops the hooks"),
+        ({"agent": with_unsavable_setting()}, "Cannot save optimizer.param_groups.note"),
         ({"make_env": lambda *_: OldReset()}, "GymV21CompatibilityV0"),
     ],
 )

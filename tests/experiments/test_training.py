@@ -14,7 +14,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
-from toys import Cue, Journal, heads, make_agent, read_table, train, weights
+from toys import Cue, Journal, heads, make_agent, mlp, read_table, train, weights
 
 from asyncrl.experiments import LinearInterpolationHook, eval_performance, train_agent_async
 from asyncrl.utils import set_random_seed
@@ -247,3 +247,40 @@ def test_the_chosen_backend_is_logged(tmp_path, caplog):
     with caplog.at_level(logging.INFO):
         train(tmp_path, agent=make_agent(nn.Sequential(nn.Dropout(), heads(2, 2))))
     assert "torch backend: there is no kernel for Dropout" in caplog.text
+
+
+def test_an_unfinished_evaluation_game_does_not_leak_into_the_next(tmp_path):
+    def make_env(index, test):
+        return gym.wrappers.TransformReward(Cue(), lambda reward: 1)
+
+    length = {"eval_n_steps": 15, "eval_n_episodes": None}
+    train(tmp_path, make_env=make_env, processes=1, eval_interval=50, **length)
+    assert [row["max"] for row in read_table(tmp_path / "scores.txt")] == [10] * 4
+
+
+def test_a_layer_unfrozen_by_a_hook_trains_the_shared_weights(tmp_path):
+    model = mlp()
+    start = model[0].requires_grad_(False).weight.clone()
+
+    def unfreeze(env, agent, step):
+        agent.model[0].requires_grad_(step > 50)
+
+    train(tmp_path, agent=make_agent(model), global_step_hooks=[unfreeze], eval_interval=100)
+    assert not torch.equal(model[0].weight, start)
+
+
+def test_a_snapshot_takes_no_shared_memory():
+    frozen = make_agent()._snapshot()
+    eval_performance(Cue(), frozen, 5, None)
+    states = [x for state in frozen.optimizer.state.values() for x in state.values()]
+    assert frozen.backend == "compiled"
+    assert not any(x.is_shared() for x in [*frozen.model.parameters(), *states])
+
+
+def test_setting_the_exception_event_fails_the_run(tmp_path):
+    event = multiprocessing.Event()
+    with pytest.raises(RuntimeError, match="exception_event"):
+        train(
+            tmp_path, steps=10**9, exception_event=event, global_step_hooks=[lambda *_: event.set()]
+        )
+    assert list(tmp_path.glob("*_except"))

@@ -1,0 +1,23 @@
+import re
+import runpy
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_first_program_learns(tmp_path, monkeypatch, capsys):
+    program = re.search(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.S)[1]
+    (tmp_path / "first.py").write_text(program)
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path("first.py", run_name="__main__")
+    assert float(capsys.readouterr().out) > 100  # A random policy scores about 22.
+
+
+def test_links_between_pages_lead_somewhere():
+    links = [
+        (page, target)
+        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    ]
+    assert links
+    assert [link for link in links if not (link[0].parent / link[1]).exists()] == []
