@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 from torch import nn
 
+from asyncrl._checks import real_number, whole_number
 from asyncrl._episodes import Player
 from asyncrl.agents import A3C
 from asyncrl.experiments import LinearInterpolationHook
@@ -34,20 +35,26 @@ class FastA3C:
         )
 
     Attributes:
-        lr, beta: The first learning rate and entropy weight. Both fall linearly to 0.
-        input_scale, input_limit: A pixel's difference from the background is multiplied
-            by the scale, and clipped to the limit, so that small dim objects count too.
+        lr, beta: Adam's first learning rate, and the first entropy weight. Both fall to 0.
+        centre_input: Subtract the game's background, so that only what moves is non-zero.
+        input_scale: Multiplies each pixel, of 0 to 255, after that.
+        hidden_size: The width of the dense layer. The convolutions are those of the paper.
     """
 
-    lr: float = 6e-4
+    lr: float = 7e-4
     beta: float = 0.01
-    t_max: int = 20
+    t_max: int = 32
     gamma: float = 0.99
-    gae_lambda: float = 0.95
+    gae_lambda: float = 0.97
     max_grad_norm: float = 40.0
     envs_per_worker: int = 4
-    input_scale: float = 16 / 255
-    input_limit: float = 2.0
+    centre_input: bool = True
+    input_scale: float = 8 / 255
+    hidden_size: int = 192
+
+    def __post_init__(self) -> None:
+        whole_number("hidden_size", self.hidden_size)
+        real_number("input_scale", self.input_scale)
 
     def make_agent(
         self, env: gym.Env[Any, Any], backend: Literal["auto", "torch", "compiled"] = "auto"
@@ -58,27 +65,22 @@ class FastA3C:
         if shape[1:] != (84, 84) or frames.dtype != np.uint8:
             raise ValueError(f"FastA3C needs 84x84 byte frames, not {frames}; use wrap_deepmind.")
         if not isinstance(actions, gym.spaces.Discrete):
-            raise ValueError(
-                f"FastA3C needs Discrete actions, not {actions}; build an A3C yourself."
-            )
-        policy, value = (
-            _normal(nn.Linear(256, int(actions.n)), 0.1),
-            _normal(nn.Linear(256, 1), 0.1),
-        )
+            raise ValueError(f"FastA3C needs Discrete actions, not {actions}; build your own A3C.")
+        n_actions, width = int(actions.n), int(self.hidden_size)
+        background = _background(env, n_actions) if self.centre_input else np.zeros(shape[1:])
+        policy = nn.Sequential(_normal(nn.Linear(width, n_actions), 0.1), SoftmaxCategoricalHead())
         model = nn.Sequential(
-            InputNormalization(
-                _background(env, int(actions.n)), self.input_scale, self.input_limit
-            ),
+            InputNormalization(background, self.input_scale),
             _normal(nn.Conv2d(shape[0], 16, 8, stride=4)),
             nn.ReLU(),
             _normal(nn.Conv2d(16, 32, 4, stride=2)),
             nn.ReLU(),
             nn.Flatten(),
-            _normal(nn.Linear(2592, 256)),
+            _normal(nn.Linear(2592, width)),
             nn.ReLU(),
-            Branched(nn.Sequential(policy, SoftmaxCategoricalHead()), value),
+            Branched(policy, _normal(nn.Linear(width, 1), 0.1)),
         )
-        return A3C(
+        agent = A3C(
             model,
             SharedAdam(model.parameters(), lr=self.lr, eps=1e-5),
             t_max=self.t_max,
@@ -88,6 +90,9 @@ class FastA3C:
             max_grad_norm=self.max_grad_norm,
             backend=backend,
         )
+        sizes = {"frames": shape[0], "hidden_size": width, "actions": n_actions}
+        agent._network_spec = {"name": "FastA3C", **sizes}
+        return agent
 
     def make_hooks(self, steps: int) -> list[LinearInterpolationHook]:
         """The schedule for a run of `steps` steps."""

@@ -12,6 +12,7 @@ from torch.distributions import Categorical, Distribution
 from asyncrl._backends.compiled import CompiledNetwork
 from asyncrl._backends.eager import EagerNetwork
 from asyncrl._backends.plan import NotCompilableError, Plan
+from asyncrl._backends.replay import Tape
 from asyncrl._kernels.actor_critic import actor_critic_gradient, choose_action
 from asyncrl._kernels.layer import DENSE
 from asyncrl._losses.actor_critic import LossWeights
@@ -111,6 +112,7 @@ class EagerActorCritic:
     ) -> None:
         self._model, self._network = model, EagerNetwork(model, optimizer)
         self._make_batch, self._loss, self.t_max = make_batch, loss, t_max
+        self._tape = Tape(model)
         self._batches: list[Any] = []
         self._actions: list[Tensor] = []
         self._outputs: list[tuple[Distribution, Tensor]] = []
@@ -120,7 +122,9 @@ class EagerActorCritic:
             self._network.start_rollout()
         batch = self._make_batch(obs)
         with torch.set_grad_enabled(not self._network.is_pure), self._network.local_weights():
-            policy, value = self._model(batch)
+            policy, value = (
+                self._tape.record(batch) if self._network.is_pure else self._model(batch)
+            )
         self._batches.append(batch)
         self._outputs.append((policy, value))
         self._actions.append(_sample(policy))
@@ -142,7 +146,7 @@ class EagerActorCritic:
         self._batches, self._actions, self._outputs = [], [], []
         with self._network.local_weights():  # An overridden loss may use the parameters too.
             if self._network.is_pure:
-                outputs = [self._model(torch.cat(batches[: len(actions)]))]
+                outputs = [self._tape.replay(torch.cat(batches[: len(actions)]))]
                 actions = [torch.cat(actions)]
             log_probs = torch.cat(
                 [p.log_prob(a) for (p, _), a in zip(outputs, actions, strict=True)]

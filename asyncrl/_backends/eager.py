@@ -31,8 +31,8 @@ class EagerNetwork:
     So hooks, attributes and buffers all behave as they do outside asyncrl.
 
     Attributes:
-        is_pure: Whether a rollout may be computed again as one batch, which is faster
-            to differentiate than its steps one by one.
+        is_pure: Whether a rollout may be differentiated as one batch, which is faster than
+            its steps one by one.
     """
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:

@@ -34,7 +34,7 @@ def run_trial(trial: Trial, seconds: float) -> dict[str, float]:
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
         )
         try:
-            lines = child.communicate(timeout=seconds + 300)[0].decode().splitlines()
+            lines = child.communicate(timeout=seconds + 120)[0].decode().splitlines()
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
@@ -125,6 +125,10 @@ def measure_guards(args: argparse.Namespace) -> None:
     subprocess.run([sys.executable, HERE / "guards.py"], check=True)
 
 
+def measure_leaks(args: argparse.Namespace) -> None:
+    subprocess.run([sys.executable, HERE / "leaks.py"], check=True)
+
+
 def train_ppo(args: argparse.Namespace) -> None:
     subprocess.run([PEER_PYTHON, HERE / "peers.py", "Pong", str(args.seconds)], check=True)
 
@@ -134,6 +138,7 @@ MODES = {
     "preset": compare_preset_with_emulator,
     "scaling": measure_scaling,
     "guards": measure_guards,
+    "leaks": measure_leaks,
     "ppo": train_ppo,
 }
 

@@ -30,7 +30,7 @@ class OldApi(old_gym.Env):
         self._env = gymnasium.make(f"{game}NoFrameskip-v4").unwrapped
         self._env.reset(seed=seed)
         self.ale, self.get_action_meanings = self._env.ale, self._env.get_action_meanings
-        self.np_random = np.random.default_rng(seed)
+        self.np_random = np.random.RandomState(seed)
         self.action_space = old_gym.spaces.Discrete(int(self._env.action_space.n))
         self.observation_space = old_gym.spaces.Box(0, 255, (210, 160, 3), np.uint8)
 

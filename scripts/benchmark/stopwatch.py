@@ -38,7 +38,7 @@ class Stopwatch:
             "rate": sum(taken) / (time.monotonic() - start),
             "all_stepped": all(taken),
             "first_step_at": first_step_at,
-            "pss_mb": _group_pss_mb(),
+            "pss_mb": pss_mb(),
         }
         print(json.dumps(report), flush=True)
         if os.getpgrp() == os.getppid():  # main.py gives each trial a group of its own.
@@ -50,11 +50,16 @@ def _wait_until(condition: Callable[[], bool]) -> None:
         time.sleep(0.02)
 
 
-def _group_pss_mb() -> float:
-    kilobytes = 0
+def group_members() -> list[Path]:
+    """The /proc folders of this process's group."""
+    members = []
     for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(ProcessLookupError):
             if os.getpgid(int(process.name)) == os.getpgrp():
-                lines = (process / "smaps_rollup").read_text().splitlines()
-                kilobytes += next(int(x.split()[1]) for x in lines if x.startswith("Pss:"))
-    return kilobytes * 1024 / 1e6
+                members.append(process)
+    return members
+
+
+def pss_mb() -> float:
+    lines = [x for path in group_members() for x in (path / "smaps_rollup").read_text().splitlines()]
+    return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) * 1024 / 1e6

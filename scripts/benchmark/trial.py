@@ -29,8 +29,9 @@ def run_emulator(game: str, workers: int, watch: Stopwatch) -> None:
                 ale.reset_game()
             watch.note(index)
 
-    for index in range(workers):
+    for index in range(1, workers):
         multiprocessing.get_context("fork").Process(target=play, args=[index]).start()
+    play(0)
 
 
 def run_asyncrl(variant: str, game: str, workers: int, watch: Stopwatch, outdir: str) -> None:

@@ -175,3 +175,22 @@ def test_an_overridden_loss_may_use_the_parameters():
 def test_another_models_optimizer_is_refused():
     with pytest.raises(ValueError, match="another model's"):
         A3C(mlp(), SharedAdam(mlp().parameters()), 5, 0.9)
+
+
+def test_batching_a_rollout_on_torch_changes_no_update():
+    def train(hook):
+        torch.manual_seed(0), random.seed(0)
+        model = nn.Sequential(
+            *(nn.Conv2d(2, 4, 2, padding=1, dilation=2, groups=2), nn.ELU(inplace=True)),
+            *(nn.Conv2d(4, 4, 3, padding="same"), nn.MaxPool2d(2), nn.Linear(3, 3), nn.Flatten()),
+            *(nn.Linear(36, 5, bias=False), nn.ReLU(inplace=True), nn.LayerNorm(5), heads(5, 2)),
+        )
+        model[0].bias.requires_grad_(False)
+        if hook:
+            model.register_forward_hook(hook)
+        agent = A3C(model, torch.optim.SGD(model.parameters(), lr=0.01), 5, 0.9)
+        for obs in torch.randn(20, 2, 6, 6):
+            play(agent, 1, obs.numpy())
+        return weights(agent)
+
+    torch.testing.assert_close(train(None), train(lambda *_: None))

@@ -138,12 +138,13 @@ OPTIMIZERS = [
 @pytest.mark.parametrize("seed", range(15))
 def test_a_hundred_updates_on_random_networks(seed):
     runs = {}
-    for variant in ("compiled", "torch", "unfused"):
+    for variant in ("compiled", "torch", "plain"):
         model, observations = random_problem(1000 + seed)
         first = copy.deepcopy(model.state_dict())
         optimizer = OPTIMIZERS[seed % len(OPTIMIZERS)](model.parameters())
-        if variant == "unfused":  # A hook makes the backend call the optimizer's own step.
+        if variant == "plain":  # Hooks make the backend use torch's own graphs and step.
             optimizer.register_step_post_hook(lambda *_: None)
+            model.register_forward_hook(lambda *_: None)
         backend = "compiled" if variant == "compiled" else "torch"
         agent = A3C(model, optimizer, 3, 0.9, gae_lambda=0.8, max_grad_norm=3, backend=backend)
         random.seed(seed)
@@ -156,7 +157,7 @@ def test_a_hundred_updates_on_random_networks(seed):
         moves = [(value - first[name]).flatten() for name, value in model.state_dict().items()]
         runs[variant] = torch.cat(moves), dict(agent.get_statistics())
         assert {int(state["step"]) for state in optimizer.state.values()} == {100}
-    want, statistics = runs.pop("unfused")
+    want, statistics = runs.pop("plain")
     for got, got_statistics in runs.values():
         assert (got - want).norm() < 1e-3 * want.norm()
         assert got_statistics == pytest.approx(statistics, rel=1e-3, abs=1e-5)
