@@ -1,6 +1,7 @@
 """Episodes and whole games: one env's place in them, and the `info` keys that tell them apart."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -22,6 +23,14 @@ class Game(NamedTuple):
 def game_goes_on(info: Mapping[str, Any]) -> bool:
     """Whether this step ended only one life of a longer game."""
     return bool(info.get("life_lost"))
+
+
+def info_optional(method: Callable[..., Any]) -> Callable[..., Any]:
+    """An `act` or `observe` that takes `info` last, even if it was written for PFRL without."""
+    parameters = inspect.signature(method).parameters.values()
+    if any(x.name == "info" or x.kind is x.VAR_POSITIONAL for x in parameters):
+        return method
+    return lambda *args: method(*args[:-1])
 
 
 def seed_unless_seeded(env: Any, seed: int) -> int | None:

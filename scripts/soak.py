@@ -20,6 +20,7 @@ from typing import Any
 
 import gymnasium as gym
 import torch
+from processes import happens, job, live_members, wait_until
 from torch import nn
 
 from asyncrl import WorkerError
@@ -58,23 +59,6 @@ def train(outdir: Path, steps: int, hook: Callable[..., None], **options: Any) -
     )
 
 
-def members(group: int) -> list[int]:
-    found = []
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            state, _, process_group = path.read_text().rpartition(")")[2].split()[:3]
-            if int(process_group) == group and state != "Z":
-                found.append(int(path.parent.name))
-    return found
-
-
-def wait_until(condition: Callable[[], Any], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.005)
-    return bool(condition())
-
-
 class Trial:
     """One trainer, in a process group of its own, and one fault."""
 
@@ -87,25 +71,15 @@ class Trial:
         self.steps = 10**9
 
     def run(self, main: Callable[[], None], disturb: Callable[[int], None]) -> list[str]:
-        def in_own_group() -> None:
-            os.setpgid(0, 0)
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            with contextlib.suppress(WorkerError, KeyboardInterrupt):
+        def run_until_it_fails() -> None:
+            with contextlib.suppress(WorkerError):
                 main()
 
-        process = CONTEXT.Process(target=in_own_group)
-        process.start()
-        assert process.pid is not None
-        os.setpgid(process.pid, process.pid)
-        try:
+        with job(run_until_it_fails) as process:
             disturb(process.pid)
-            if not wait_until(lambda: process.exitcode is not None, SECONDS_TO_END):
+            if not happens(lambda: process.exitcode is not None, SECONDS_TO_END):
                 return ["hangs"]
-            return [] if wait_until(lambda: not members(process.pid), 5) else ["orphans"]
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.join()
+            return [] if happens(lambda: not live_members(process.pid), 5) else ["orphans"]
 
     def note_step(self, env: Any, agent: Any, step: int) -> None:
         self.step.value = step
@@ -130,17 +104,19 @@ class Trial:
     def inject(self, supervisor: int) -> None:
         rng, target = self.rng, newest_step(self.outdir) + self.rng.randrange(1, 1200)
         if rng.random() < 0.1 and self.fault not in ("kill mid-save", "full disk"):
-            wait_until(lambda: len(members(supervisor)) > 1, 60)  # During start-up.
+            wait_until(lambda: len(live_members(supervisor)) > 1)  # During start-up.
         else:
-            wait_until(lambda: self.step.value >= target, 60)
+            wait_until(lambda: self.step.value >= target)
         if self.fault in ("kill mid-save", "full disk"):
             self.armed.value = 1
-            wait_until(lambda: self.fault_step.value, 60)
+            wait_until(lambda: self.fault_step.value)
         else:
             self.fault_step.value = self.step.value
         with contextlib.suppress(ProcessLookupError):
             if self.fault == "kill a worker":
-                os.kill(rng.choice(sorted(set(members(supervisor)) - {supervisor})), signal.SIGKILL)
+                os.kill(
+                    rng.choice(sorted(set(live_members(supervisor)) - {supervisor})), signal.SIGKILL
+                )
             elif self.fault == "kill the supervisor":
                 os.kill(supervisor, signal.SIGKILL)
             restarts = self.fault == "kill a worker" and self.options["max_restarts"]

@@ -16,6 +16,11 @@ from asyncrl._storage.folders import PathLike, locate_folder
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+_MANIFEST_TYPES: dict[str, tuple[Any, str]] = {
+    "format": (int, "a whole number"),
+    "score": (int | float | None, "a number or null"),
+    "metadata": (dict, "an object"),
+}
 _LAST_SAVE = re.compile(r"(\d+)_(finish|except|checkpoint)")
 
 
@@ -64,12 +69,14 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot read {path}: {error}. Restore or delete it.") from error
     version = manifest.get("format") if isinstance(manifest, dict) else None
-    if type(version) is not int or not isinstance(manifest.get("metadata", {}), dict):
-        raise ValueError(f"Cannot read {path}: it is no asyncrl manifest. Restore or delete it.")
-    if version > FORMAT:
+    if type(version) is int and version > FORMAT:
         raise NewerFormatError(
             f"{path} has format {version}, newer than {FORMAT}; upgrade asyncrl."
         )
+    for key, (kind, wanted) in _MANIFEST_TYPES.items():
+        value = manifest.get(key) if isinstance(manifest, dict) else manifest
+        if not isinstance(manifest, dict) or not isinstance(value, kind):
+            raise ValueError(f"{path} has {key} {value!r}, not {wanted}. Restore or delete it.")
     return manifest
 
 

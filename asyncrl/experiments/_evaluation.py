@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from asyncrl._checks import whole_number
-from asyncrl._episodes import Game, Player, seed_unless_seeded
+from asyncrl._episodes import Game, Player, info_optional, seed_unless_seeded
 from asyncrl.agents import Agent
 from asyncrl.utils._random import derive_seed, last_seed
 
@@ -64,16 +64,16 @@ def play_games(
 ) -> list[Game]:
     """Play from a freshly reset `player`. Gives no games if `keep_going` says to stop."""
     games: list[Game] = []
-    steps = 0
+    act, observe, steps = info_optional(agent.act), info_optional(agent.observe), 0
     with agent.eval_mode():
         while steps != n_steps and len(games) != n_episodes:
             if not keep_going():
                 return []
             if player.needs_reset:
                 player.reset()
-            reward, done, reset, game = player.step(agent.act(player.obs, player.info))
+            reward, done, reset, game = player.step(act(player.obs, player.info))
             steps += 1
-            agent.observe(player.obs, reward, done, reset or steps == n_steps, player.info)
+            observe(player.obs, reward, done, reset or steps == n_steps, player.info)
             if game:
                 games.append(game)
     return games or [player.game_so_far()]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from asyncrl._episodes import Player, seed_unless_seeded
+from asyncrl._episodes import Player, info_optional, seed_unless_seeded
 from asyncrl._errors import MisfitError
 from asyncrl.experiments import _messages as messages
 from asyncrl.experiments import _profile as stages
@@ -57,11 +57,10 @@ class Worker:
         """Play the envs in turn, one rollout each, until the steps run out."""
         agent, board, index, settings = self._agent, self._board, self._index, self._settings
         timed = self._profiler.timed if self._profiler else lambda _, function: function
-        act, observe = timed(stages.ACT, agent.act), timed(stages.OBSERVE, agent.observe)
-        step_env, reset_env = (
-            timed(stages.ENV_STEP, Player.step),
-            timed(stages.ENV_RESET, Player.reset),
-        )
+        act = timed(stages.ACT, info_optional(agent.act))
+        observe = timed(stages.OBSERVE, info_optional(agent.observe))
+        step_env = timed(stages.ENV_STEP, Player.step)
+        reset_env = timed(stages.ENV_RESET, Player.reset)
         hooks = [timed(stages.HOOKS, hook) for hook in self._job.step_hooks]
         chores = [
             (interval, chore)

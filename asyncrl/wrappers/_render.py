@@ -7,6 +7,17 @@ from gymnasium.wrappers import HumanRendering
 from asyncrl._checks import import_extra
 from asyncrl.wrappers._base import Env, Wrapper, require_frames
 
+_WINDOW_PIXELS = 700
+
+
+class _Enlarged(Wrapper):
+    """An Atari screen is the size of a stamp on today's displays."""
+
+    def render(self) -> Any:
+        frame: Any = self.env.render()
+        factor = max(_WINDOW_PIXELS // max(frame.shape), 1)
+        return frame.repeat(factor, axis=0).repeat(factor, axis=1)
+
 
 class Render(Wrapper):
     """Show every step in a window, at the env's own speed. Needs the `render` extra.
@@ -24,5 +35,5 @@ class Render(Wrapper):
             screens = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
             if sys.platform == "linux" and not any(map(os.environ.get, screens)):
                 raise ValueError("There is no display for a window; record videos instead.")
-            env = HumanRendering(env)
+            env = HumanRendering(_Enlarged(env))
         super().__init__(env)

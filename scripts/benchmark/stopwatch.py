@@ -61,5 +61,7 @@ def group_members() -> list[Path]:
 
 
 def pss_mb() -> float:
-    lines = [x for path in group_members() for x in (path / "smaps_rollup").read_text().splitlines()]
+    lines = [
+        x for path in group_members() for x in (path / "smaps_rollup").read_text().splitlines()
+    ]
     return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) * 1024 / 1e6

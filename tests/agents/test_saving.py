@@ -96,6 +96,10 @@ def swap_optimizer(folder):
         (swap_optimizer, r"optimizer\.pt does not fit.*exp_avg"),
         (lambda d: (d / "manifest.json").write_text("{"), r"manifest\.json"),
         (lambda d: (d / "manifest.json").write_text('{"format": 2}'), "upgrade asyncrl"),
+        (
+            lambda d: (d / "manifest.json").write_text('{"format": 1, "score": "n/a"}'),
+            "score 'n/a'",
+        ),
         (shutil.rmtree, "is not a folder"),
     ],
 )

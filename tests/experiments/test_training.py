@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from toys import Cue, Journal, heads, make_agent, mlp, read_table, train, weights
 
+from asyncrl.agents import A3C
 from asyncrl.experiments import LinearInterpolationHook, eval_performance, train_agent_async
 from asyncrl.utils import set_random_seed
 
@@ -284,3 +285,17 @@ def test_setting_the_exception_event_fails_the_run(tmp_path):
             tmp_path, steps=10**9, exception_event=event, global_step_hooks=[lambda *_: event.set()]
         )
     assert list(tmp_path.glob("*_except"))
+
+
+def test_a_subclass_may_keep_pfrls_signatures(tmp_path):
+    class Contrary(A3C):
+        def act(self, obs):
+            return super().act(obs[::-1])
+
+        def observe(self, obs, reward, done, reset):
+            super().observe(obs[::-1], reward, done, reset)
+
+    plain = make_agent()
+    agent = train(tmp_path, agent=Contrary(plain.model, plain.optimizer, 5, 0), steps=2000)
+    assert eval_performance(Cue(), agent, None, 10)["mean"] > 9
+    assert eval_performance(Cue(), plain, None, 10)["mean"] < 1

@@ -25,7 +25,7 @@ def test_render_draws_the_game(monkeypatch):
     with Render(wrap_deepmind(make_atari("Breakout"))) as env:
         env.reset()
         env.step(1)
-        assert tuple(env.env.window.get_at((80, 60)))[:3] == (200, 72, 72)  # A red brick.
+        assert tuple(env.env.window.get_at((240, 180)))[:3] == (200, 72, 72)  # A red brick.
 
 
 def test_an_env_without_frames_is_refused(tmp_path):
