@@ -18,11 +18,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
-import threadpoolctl
 import torch
 
 from asyncrl._backends.rules import has_step_hooks
 from asyncrl.experiments import _messages as messages
+from asyncrl.experiments._cpu import use_one_core
 from asyncrl.experiments._signals import STACK_SIGNAL, leave_signals_to_supervisor
 from asyncrl.experiments._worker import Worker
 
@@ -87,11 +87,11 @@ def worker_main(
         if STACK_SIGNAL is not None:
             faulthandler.enable(stacks.fileno())
             faulthandler.register(STACK_SIGNAL, stacks.fileno(), all_threads=True)
-        _use_one_core()
+        job, board, assignment = parcel.contents
+        use_one_core(job.settings.processes)
         # A stray NaN should drop one update, not raise in the middle of the model.
         torch.distributions.Distribution.set_default_validate_args(False)
         _forward_logs(send)
-        job, board, assignment = parcel.contents
         Worker(job, board, assignment, send).run()
     except BaseException:
         send(messages.Failed(f"raised an exception:\n\n{traceback.format_exc()}"))
@@ -106,13 +106,6 @@ def _exit_with_supervisor() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()
-
-
-def _use_one_core() -> None:
-    torch.set_flush_denormal(True)  # The optimizer's averages decay into them, and they are slow.
-    threadpoolctl.threadpool_limits(1)
-    if "cv2" in sys.modules:
-        sys.modules["cv2"].setNumThreads(0)
 
 
 def _forward_logs(send: Callable[[Any], None]) -> None:

@@ -92,7 +92,7 @@ def make_parser(description: str) -> Parser:
     add("--mirror", str, None, "copy each save to here, such as s3://bucket/run", metavar="URL")
     add("--log-level", number(0, 50), 20, "10 for debug, 20 for info, 30 for warnings only")
     switch("--demo", "evaluate instead of training")
-    switch("--load-pretrained", "evaluate the included agent for Pong or Breakout")
+    switch("--load-pretrained", "evaluate the included agent for --env")
     switch("--monitor", "write videos into the output folder")
     switch("--render", "show the game in a window")
     switch("--profile", "print where a step's time goes")
@@ -111,7 +111,8 @@ def read_flags(description: str) -> argparse.Namespace:
             parser.error("--load and --load-pretrained both name an agent; give one")
         folder = PRETRAINED / game_name(args.env)
         if not folder.exists():
-            parser.error(f"there is no pretrained agent for {args.env}; use Pong or Breakout")
+            games = " or ".join(sorted(path.name for path in PRETRAINED.iterdir()))
+            parser.error(f"there is no pretrained agent for {args.env}; use --env {games}")
         parser.set_defaults(load=str(folder), demo=True)
         args = parser.parse_args()
 

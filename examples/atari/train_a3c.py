@@ -1,7 +1,7 @@
 """Train A3C on an Atari game, or evaluate a trained agent.
 
 train_a3c.py 16 --env Breakout
-train_a3c.py 2 --env Pong --preset fast --steps 6e5
+train_a3c.py 2 --env Pong --preset fast --steps 1e6
 train_a3c.py --resume results/RUN
 train_a3c.py --demo --load results/RUN
 """

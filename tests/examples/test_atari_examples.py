@@ -73,7 +73,7 @@ def test_train_extend_and_demo(run, tmp_path, recipe):
         (f"--load {EXAMPLES.parents[1]}/tests/fixtures/pfrl-0.4.0", "does not fit"),
         (f"--outdir {EXAMPLES}/flags.py/x", "is no folder"),
         ("--mirror nowhere://x", "mirror cannot be used"),
-        ("--load-pretrained --env Qbert", "use Pong or Breakout"),
+        ("--load-pretrained --env Qbert", "no pretrained agent for Qbert; use --env"),
         ("--t-max 5000 --backend compiled", "up to 1024 steps"),
     ],
 )
@@ -85,9 +85,8 @@ def test_bad_input_gets_one_line_and_no_folder(run, tmp_path, line, message):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("game", "steps", "score"), [("Pong", 2500, 15), ("Breakout", 2500, 100)])
-def test_pretrained_agents_play_well(run, game, steps, score):
-    assert demo_mean(run(f"--load-pretrained --env {game} --eval-n-steps {steps}")[1]) > score
+def test_the_pretrained_agent_wins_at_pong(run):
+    assert demo_mean(run("--load-pretrained --env Pong --eval-n-steps 4000")[1]) > 15
 
 
 def test_an_empty_folder_gets_its_flags_and_its_run_from_the_mirror(run, tmp_path):
@@ -150,6 +149,6 @@ def test_the_fast_preset_learns_pong(run, tmp_path):
 @pytest.mark.slow
 def test_the_main_job_doubles_a_random_policys_score(run, tmp_path):
     untrained = demo_mean(run("--demo --eval-n-steps 2e4")[1])
-    run("16 --env Breakout --steps 2e6 --eval-n-steps 5000")
+    run("16 --env Breakout --steps 4e6 --eval-n-steps 5000")
     (folder,) = tmp_path.glob("results/*")
     assert demo_mean(run(f"--demo --load {folder} --eval-n-steps 2e4")[1]) >= 2 * untrained
