@@ -111,8 +111,8 @@ def read_flags(description: str) -> argparse.Namespace:
             parser.error("--load and --load-pretrained both name an agent; give one")
         folder = PRETRAINED / game_name(args.env)
         if not folder.exists():
-            games = " or ".join(sorted(path.name for path in PRETRAINED.iterdir()))
-            parser.error(f"there is no pretrained agent for {args.env}; use --env {games}")
+            games = ", ".join(sorted(path.name for path in PRETRAINED.glob("*"))) or "none"
+            parser.error(f"there is no pretrained agent for {args.env}; included: {games}")
         parser.set_defaults(load=str(folder), demo=True)
         args = parser.parse_args()
 

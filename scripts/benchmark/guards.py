@@ -1,7 +1,8 @@
 """What the guards cost, as a share of a run's CPU time.
 
 Two runs differ by more than the guards do, so this accounts for one run instead. Everything
-but the env, the agent and the hooks is charged to the guards, which makes it an upper bound.
+but stepping the env, the agent and the hooks is charged to the guards, this script's own timers
+included, which makes it an upper bound.
 """
 
 import argparse
@@ -13,7 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from asyncrl._episodes import Player
 from asyncrl.experiments import train_agent_async
+from asyncrl.experiments._shared_settings import SettingsView
 from asyncrl.wrappers.atari_wrappers import make_atari, wrap_deepmind
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples/atari"))
@@ -37,9 +40,7 @@ def main() -> None:
         return call
 
     def make_env(index: int, test: bool) -> Any:
-        env = wrap_deepmind(make_atari("Breakout"))
-        env.step, env.reset = timed(useful, env.step), timed(useful, env.reset)
-        return env
+        return wrap_deepmind(make_atari("Breakout"))
 
     def keep_accounts(env: Any, agent: Any, step: int) -> None:
         if not first_clock:
@@ -51,6 +52,8 @@ def main() -> None:
     flags = argparse.Namespace(lr=7e-4, t_max=5, beta=0.01, backend="compiled", steps=STEPS)
     agent, hooks = paper_recipe(flags, make_env(0, False))
     agent.act, agent.observe = timed(useful, agent.act), timed(useful, agent.observe)
+    Player.step, Player.reset = timed(useful, Player.step), timed(useful, Player.reset)
+    SettingsView.exchange = timed(useful, SettingsView.exchange)  # Serves the hooks.
     agent._note_update = timed(guarding, agent._note_update)
     agent._prepare_for_workers()
     with tempfile.TemporaryDirectory() as outdir:

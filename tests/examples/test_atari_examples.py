@@ -73,7 +73,7 @@ def test_train_extend_and_demo(run, tmp_path, recipe):
         (f"--load {EXAMPLES.parents[1]}/tests/fixtures/pfrl-0.4.0", "does not fit"),
         (f"--outdir {EXAMPLES}/flags.py/x", "is no folder"),
         ("--mirror nowhere://x", "mirror cannot be used"),
-        ("--load-pretrained --env Qbert", "no pretrained agent for Qbert; use --env"),
+        ("--load-pretrained --env Qbert", "no pretrained agent for Qbert"),
         ("--t-max 5000 --backend compiled", "up to 1024 steps"),
     ],
 )
