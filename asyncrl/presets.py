@@ -50,7 +50,7 @@ class FastA3C:
     envs_per_worker: int = 4
     centre_input: bool = True
     input_scale: float = 8 / 255
-    hidden_size: int = 192
+    hidden_size: int = 256
 
     def __post_init__(self) -> None:
         whole_number("hidden_size", self.hidden_size)

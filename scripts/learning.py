@@ -1,10 +1,11 @@
-"""The learning runs behind docs/results.md, with the fast preset."""
+"""Measure how the fast preset learns: train seeds, plot their curves, export an agent."""
 
 import argparse
 import csv
 import dataclasses
 import json
 import statistics
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,6 +87,8 @@ def train(args: argparse.Namespace) -> None:
             resume=True,
         )
         games = read_games(run)
+        if len(games) < WINDOW:
+            sys.exit(f"{run} has only {len(games)} games; raise --steps.")
         last = target.at if target and target.at else [*running_means(games)][-1]
         print(
             f"{run.name}: step {last.step:,.0f}, {last.elapsed:.0f} s, last {WINDOW} games "

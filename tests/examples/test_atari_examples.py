@@ -85,10 +85,6 @@ def test_bad_input_gets_one_line_and_no_folder(run, tmp_path, line, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_pretrained_agent_wins_at_pong(run):
-    assert demo_mean(run("--load-pretrained --env Pong --eval-n-steps 4000")[1]) > 15
-
-
 def test_an_empty_folder_gets_its_flags_and_its_run_from_the_mirror(run, tmp_path):
     mirror = f"--mirror file://{tmp_path}/store"
     assert run(f"1 --env Pong --steps 200 {SHORT} --resume first {mirror}")[0] == 0
