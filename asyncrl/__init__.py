@@ -7,17 +7,32 @@ from typing import TYPE_CHECKING
 from asyncrl._errors import WorkerError
 
 if TYPE_CHECKING:
-    from asyncrl import agents, experiments, nn, optimizers, policies, presets, utils, wrappers
+    from asyncrl import (
+        agents,
+        experiments,
+        initializers,
+        nn,
+        optimizers,
+        policies,
+        presets,
+        q_functions,
+        replay_buffers,
+        utils,
+        wrappers,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
     "WorkerError",
     "agents",
     "experiments",
+    "initializers",
     "nn",
     "optimizers",
     "policies",
     "presets",
+    "q_functions",
+    "replay_buffers",
     "utils",
     "wrappers",
 ]

@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
 
 from asyncrl._errors import MisfitError
 
@@ -40,6 +41,24 @@ def seed_unless_seeded(env: Any, seed: int) -> int | None:
     return seed if given is None or given >= 2**64 else None
 
 
+def action_converter(space: Any) -> Callable[[Any], Any] | None:
+    """Makes an agent's action a member of `space`. Agents count from 0, and know no bounds."""
+
+    def shaped(action: Any) -> Any:
+        return np.asarray(action).reshape(space.shape)
+
+    if isinstance(space, spaces.Discrete) and space.start:
+        return lambda action: action + int(space.start)
+    if isinstance(space, spaces.MultiDiscrete):
+        return lambda action: (shaped(action) + space.start).astype(space.dtype)
+    if isinstance(space, spaces.MultiBinary):
+        return lambda action: shaped(action).astype(space.dtype)
+    if isinstance(space, spaces.Box):
+        rounded = np.asarray if np.issubdtype(space.dtype, np.floating) else np.rint
+        return lambda a: np.array(rounded(shaped(a)).clip(space.low, space.high), space.dtype)
+    return None
+
+
 class Player:
     """Steps one env on behalf of an agent, and keeps the score.
 
@@ -50,8 +69,7 @@ class Player:
 
     def __init__(self, env: Any, max_episode_len: int | None) -> None:
         self.env, self._max_episode_len = env, max_episode_len
-        space = getattr(env, "action_space", None)
-        self._first_action = int(space.start) if isinstance(space, gym.spaces.Discrete) else 0
+        self._into_space = action_converter(getattr(env, "action_space", None))
         self.obs: Any = None
         self.info: dict[str, Any] = {}
         self.needs_reset = True
@@ -74,7 +92,7 @@ class Player:
 
     def step(self, action: Any) -> tuple[float, bool, bool, Game | None]:
         """Returns the reward, `done`, `reset`, and the game if this step finished one."""
-        result = self.env.step(action + self._first_action if self._first_action else action)
+        result = self.env.step(self._into_space(action) if self._into_space else action)
         if len(result) != 5:
             raise MisfitError(_OLD_API)
         self.obs, reward, terminated, truncated, self.info = result

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from asyncrl.agents import A3C, Agent
+from asyncrl.agents import A3C, ACER, Agent, OneStepQ
 from asyncrl.experiments import train_agent_async
 from asyncrl.nn import Branched
 from asyncrl.optimizers import SharedAdam
-from asyncrl.policies import SoftmaxCategoricalHead
+from asyncrl.policies import ACERDiscreteActionHead, SoftmaxCategoricalHead
+from asyncrl.q_functions import DiscreteActionValueHead
+from asyncrl.replay_buffers import EpisodicReplayBuffer
 
 
 def heads(width, n_actions):
@@ -27,6 +29,25 @@ def make_agent(model=None, lr=0.01, **options):
     model = mlp() if model is None else model
     options = {"t_max": 5, "gamma": 0.9, **options}
     return A3C(model, SharedAdam(model.parameters(), lr=lr), **options)
+
+
+def acer_head(width, n_actions):
+    policy = nn.Sequential(nn.Linear(width, n_actions), SoftmaxCategoricalHead())
+    q = nn.Sequential(nn.Linear(width, n_actions), DiscreteActionValueHead())
+    return ACERDiscreteActionHead(policy, q)
+
+
+def make_acer(model=None, optimizer=None, **options):
+    model = model or nn.Sequential(nn.Linear(2, 16), nn.Tanh(), acer_head(16, 2))
+    replay = {"replay_buffer": EpisodicReplayBuffer(1000), "replay_start_size": 10}
+    options = {"t_max": 5, "gamma": 0.9, "n_times_replay": 2, **replay, **options}
+    return ACER(model, optimizer or SharedAdam(model.parameters(), lr=0.01), **options)
+
+
+def make_q(kind=OneStepQ, model=None, **options):
+    model = model or nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 2))
+    options = {"t_max": 5, "gamma": 0.9, **options}
+    return kind(model, SharedAdam(model.parameters(), lr=0.01), **options)
 
 
 def weights(agent):
@@ -64,6 +85,17 @@ class Cue(gym.Env):
     def _show(self):
         self.cue = self.np_random.integers(2)
         return np.eye(2, dtype=np.float32)[self.cue]
+
+
+class OneState(gym.Env):
+    observation_space = gym.spaces.Box(0, 1, (2,), np.float32)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(2, np.float32), {}
+
+    def step(self, action):
+        return np.ones(2, np.float32), 1.0, False, False, {}
 
 
 class Catch(gym.Env):

@@ -1,38 +1,45 @@
 """One interface to a policy-and-value model, on either backend."""
 
+import abc
 import random
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.distributions import Categorical, Distribution
+from torch import Tensor
+from torch.distributions import Distribution
 
-from asyncrl._backends.compiled import CompiledNetwork
-from asyncrl._backends.eager import EagerNetwork
+from asyncrl._backends.backend import (
+    Backend,
+    CompiledBackend,
+    EagerBackend,
+    Parts,
+    for_env,
+    normal_noise,
+    sample,
+)
 from asyncrl._backends.plan import NotCompilableError, Plan
-from asyncrl._backends.replay import Tape
+from asyncrl._backends.tape import Tape
 from asyncrl._kernels.actor_critic import actor_critic_gradient, choose_action
-from asyncrl._kernels.layer import DENSE
+from asyncrl._kernels.gaussian import gaussian_action, gaussian_gradient
+from asyncrl._kernels.jit import Floats
 from asyncrl._losses.actor_critic import LossWeights
-from asyncrl._memory.flat import Moves
-
-_MODE = -1.0  # The draw that makes `choose_action` take the likeliest action.
+from asyncrl.policies import GaussianHeadWithDiagonalCovariance, SoftmaxCategoricalHead
 
 
-class ActorCritic(Protocol):
-    """A rollout is `act` for each step, then `values`, then `learn`."""
+class ActorCritic(Backend):
+    """A rollout is `begin`, `act` for each step, `values`, and `learn`."""
 
-    name: str
-    t_max: int
-
+    @abc.abstractmethod
     def act(self, obs: Any) -> Any:
         """Sample an action, and record the step."""
 
+    @abc.abstractmethod
     def values(self, last_obs: Any, terminated: bool) -> list[float]:
         """The value of each recorded step, then that of `last_obs`, or 0 if it is terminal."""
 
+    @abc.abstractmethod
     def learn(
         self, advantages: list[float], weights: LossWeights, max_grad_norm: float | None
     ) -> tuple[float, str | None]:
@@ -41,102 +48,105 @@ class ActorCritic(Protocol):
         Returns the mean entropy, and what was not finite, if anything.
         """
 
-    def play(self, obs: Any, deterministic: bool) -> Any:
-        """Choose an action without recording. Not for use in the middle of a rollout."""
+
+def compile_actor_critic(agent: Parts) -> "CompiledActorCritic":
+    plan = Plan(agent.model)
+    for head, backend in [
+        (SoftmaxCategoricalHead, CompiledActorCritic),
+        (GaussianHeadWithDiagonalCovariance, CompiledGaussianActorCritic),
+    ]:
+        if plan.has_outputs(head, None) and plan.layer(plan.outputs[1]).channels == 1:
+            return backend(agent, plan)
+    raise NotCompilableError("the outputs are not a softmax or Gaussian policy and one value")
 
 
-class CompiledActorCritic:
-    name = "compiled"
+class CompiledActorCritic(CompiledBackend, ActorCritic):
+    def __init__(self, agent: Parts, plan: Plan) -> None:
+        super().__init__(agent, plan)
+        self._draws: list[Any] = []
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        phi: Callable[[Any], Any],
-        t_max: int,
-        moves: Moves = Moves.TO_SHARED,
-    ) -> None:
-        plan = Plan(model)
-        heads = [(x.softmax, plan.layer(x).kind) for x in plan.outputs]
-        if heads != [(True, DENSE), (False, DENSE)] or plan.layer(plan.outputs[1]).channels != 1:
-            raise NotCompilableError("the outputs are not a softmax policy and one value")
-        self._network = CompiledNetwork(plan, optimizer, t_max + 1, moves)
-        self._n_actions = plan.layer(plan.outputs[0]).channels
-        self._phi, self.t_max = phi, t_max
-        self._actions: list[int] = []
-
-    def act(self, obs: Any) -> int:
-        action = self._choose(obs, random.random())
-        self._actions.append(action)
+    def act(self, obs: Any) -> Any:
+        t = self.network.forward(self._phi(obs))
+        action = choose_action(self.network.outputs[0], t, self.n_actions, random.random())
+        self._draws.append(action)
         return action
 
     def values(self, last_obs: Any, terminated: bool) -> list[float]:
         if not terminated:
-            self._network.forward(self._phi(last_obs))
-        values = self._network.outputs[1][: self._network.steps, 0].tolist()
+            self.network.forward(self._phi(last_obs))
+        values = self.network.outputs[1][: self.network.steps, 0].tolist()
         return [*values, 0.0] if terminated else values
 
     def learn(
         self, advantages: list[float], weights: LossWeights, max_grad_norm: float | None
     ) -> tuple[float, str | None]:
-        network = self._network
-        with np.errstate(over="ignore"):  # An overflow shows in the norm.
-            taken = np.array([self._actions, advantages], np.float32)
-        self._actions = []
         floats = float(weights.policy), float(weights.entropy), float(weights.value)
-        entropy = actor_critic_gradient(
-            network.outputs[0], self._n_actions, taken, floats, *network.output_grads
-        )
-        return entropy, network.update(len(advantages), max_grad_norm)
+        with np.errstate(over="ignore"):  # An overflow shows in the norm.
+            entropy = self._differentiate(advantages, floats)
+        self._draws = []
+        return entropy, self.network.update(len(advantages), max_grad_norm)
 
-    def play(self, obs: Any, deterministic: bool) -> int:
-        if self._network.steps == self._network.capacity or self._network.weights_changed():
-            self._network.steps = 0
-        return self._choose(obs, _MODE if deterministic else random.random())
-
-    def _choose(self, obs: Any, draw: float) -> int:
-        t = self._network.forward(self._phi(obs))
-        return choose_action(self._network.outputs[0], t, self._n_actions, draw)
+    def _differentiate(self, advantages: list[float], weights: tuple[float, float, float]) -> float:
+        logits, taken = self.network.outputs[0], np.array([self._draws, advantages], np.float32)
+        grads = self.network.output_grads
+        return actor_critic_gradient(logits, self.n_actions, taken, weights, *grads)
 
 
-class EagerActorCritic:
-    name = "torch"
+class CompiledGaussianActorCritic(CompiledActorCritic):
+    def __init__(self, agent: Parts, plan: Plan) -> None:
+        head, (size, is_odd) = plan.outputs[0].head, divmod(plan.layer(plan.outputs[0]).channels, 2)
+        if is_odd or any(x.shape not in [(), (1,), (size,)] for x in head.buffers()):
+            raise NotCompilableError("the Gaussian head does not fit its input")
+        super().__init__(agent, plan)
+        self._centre, self._radius = (x.expand(size).numpy().copy() for x in head.buffers())
 
+    def act(self, obs: Any) -> Any:
+        t = self.network.forward(self._phi(obs))
+        self._draws.append(normal_noise(len(self._centre)))
+        return self._action(t, self._draws[-1])
+
+    def play(self, obs: Any, deterministic: bool) -> Any:
+        noise = np.zeros_like(self._centre) if deterministic else normal_noise(len(self._centre))
+        return self._action(self.network.play(self._phi(obs)), noise)
+
+    def _action(self, t: int, noise: Floats) -> Floats:
+        return gaussian_action(self.network.outputs[0], t, noise, self._centre, self._radius)
+
+    def _differentiate(self, advantages: list[float], weights: tuple[float, float, float]) -> float:
+        known = np.array(self._draws), self._radius, np.array(advantages, np.float32), weights
+        return gaussian_gradient(self.network.outputs[0], *known, *self.network.output_grads)
+
+
+class EagerActorCritic(EagerBackend, ActorCritic):
     def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        make_batch: Callable[[Any], Any],
-        loss: Callable[[Tensor, Tensor, Tensor, Tensor, LossWeights], Tensor],
-        t_max: int,
+        self, agent: Parts, loss: Callable[[Tensor, Tensor, Tensor, Tensor, LossWeights], Tensor]
     ) -> None:
-        self._model, self._network = model, EagerNetwork(model, optimizer)
-        self._make_batch, self._loss, self.t_max = make_batch, loss, t_max
-        self._tape = Tape(model)
+        super().__init__(agent)
+        self._loss, self._tape = loss, Tape(agent.model)
         self._batches: list[Any] = []
         self._actions: list[Tensor] = []
         self._outputs: list[tuple[Distribution, Tensor]] = []
 
     def act(self, obs: Any) -> Any:
-        if not self._actions:
-            self._network.start_rollout()
-        batch = self._make_batch(obs)
-        with torch.set_grad_enabled(not self._network.is_pure), self._network.local_weights():
-            policy, value = (
-                self._tape.record(batch) if self._network.is_pure else self._model(batch)
-            )
+        batch, is_pure = self._batch([obs]), self.network.is_pure
+        with torch.set_grad_enabled(not is_pure), self.network.local_weights():
+            if is_pure:
+                policy, value = self._tape.record(batch)
+            else:
+                (policy, value), self._memory = self._run(self._model, batch, self._memory)
         self._batches.append(batch)
         self._outputs.append((policy, value))
-        self._actions.append(_sample(policy))
-        return _for_env(self._actions[-1])
+        self._actions.append(sample(policy))
+        return for_env(self._actions[-1])
 
     def values(self, last_obs: Any, terminated: bool) -> list[float]:
         values = [value.item() for _, value in self._outputs]
         if terminated:
             return [*values, 0.0]
-        self._batches.append(self._make_batch(last_obs))
-        with torch.no_grad(), self._network.local_weights():
-            return [*values, self._model(self._batches[-1])[1].item()]
+        self._batches.append(self._batch([last_obs]))
+        with torch.no_grad(), self.network.local_weights():
+            (_, last_value), _ = self._run(self._model, self._batches[-1], self._memory)
+        return [*values, last_value.item()]
 
     @torch.enable_grad()
     def learn(
@@ -144,8 +154,8 @@ class EagerActorCritic:
     ) -> tuple[float, str | None]:
         batches, outputs, actions = self._batches, self._outputs, self._actions
         self._batches, self._actions, self._outputs = [], [], []
-        with self._network.local_weights():  # An overridden loss may use the parameters too.
-            if self._network.is_pure:
+        with self.network.local_weights():  # An overridden loss may use the parameters too.
+            if self.network.is_pure:
                 outputs = [self._tape.replay(torch.cat(batches[: len(actions)]))]
                 actions = [torch.cat(actions)]
             log_probs = torch.cat(
@@ -154,21 +164,4 @@ class EagerActorCritic:
             entropies = torch.cat([policy.entropy() for policy, _ in outputs])
             values = torch.cat([value.reshape(-1) for _, value in outputs])
             loss = self._loss(log_probs, entropies, values, values.new_tensor(advantages), weights)
-        return entropies.mean().item(), self._network.update(loss, max_grad_norm, batches)
-
-    @torch.no_grad()
-    def play(self, obs: Any, deterministic: bool) -> Any:
-        policy, _ = self._model(self._make_batch(obs))
-        return _for_env(policy.mode if deterministic else _sample(policy))
-
-
-def _sample(policy: Distribution) -> Tensor:
-    if type(policy) is not Categorical or policy.batch_shape != (1,):
-        return policy.sample()
-    # Quicker than torch's sampler, and a seed gives the same actions on both backends.
-    logits = policy.logits.detach().float().contiguous().numpy()
-    return torch.tensor([choose_action(logits, 0, logits.shape[1], random.random())])
-
-
-def _for_env(action: Tensor) -> Any:
-    return action.item() if action.ndim == 1 else action[0].numpy().copy()
+        return entropies.mean().item(), self.network.update(loss, max_grad_norm, batches)

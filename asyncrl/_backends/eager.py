@@ -1,6 +1,7 @@
 """Run any torch module, with its own forward and autograd."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,20 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from asyncrl import policies
 from asyncrl._backends import rules
+from asyncrl._backends.gradient_sum import GradientSum
 from asyncrl._backends.plan import find_customisation
 from asyncrl._kernels.atomic import increment
 from asyncrl._kernels.optimizer import step_matrix
 from asyncrl._storage.saved_agent import all_finite
-from asyncrl.nn import Branched, InputNormalization
-from asyncrl.policies import SoftmaxCategoricalHead
+from asyncrl.nn import Branched, InputNormalization, RunningNormalization
+from asyncrl.q_functions import DiscreteActionValueHead
 
 # These give the same result for an observation whenever, and in whatever batch, they see it.
 _PURE_MODULES = {
     *(nn.Sequential, nn.ModuleList, nn.Identity, nn.Flatten, nn.Linear, nn.Conv1d, nn.Conv2d),
     *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
     *(nn.MaxPool2d, nn.AvgPool2d, nn.LayerNorm, nn.GroupNorm),
-    *(Branched, InputNormalization, SoftmaxCategoricalHead),
+    *(Branched, InputNormalization, RunningNormalization, DiscreteActionValueHead),
+    *(getattr(policies, head) for head in policies.__all__),
 }
 
 
@@ -33,7 +37,10 @@ class EagerNetwork:
     Attributes:
         is_pure: Whether a rollout may be differentiated as one batch, which is faster than
             its steps one by one.
+        gradient_sum: If set, `update` adds to it instead of stepping.
     """
+
+    gradient_sum: GradientSum | None = None
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
@@ -57,6 +64,9 @@ class EagerNetwork:
             for name, shared in module._buffers.items()
             if shared is not None
         ]
+        # The agent updates a normalisation itself, in the shared buffers.
+        normalizations = [x for x in model.modules() if isinstance(x, RunningNormalization)]
+        self._read_only = {buffer for module in normalizations for buffer in module.buffers()}
         known = all(type(module) in _PURE_MODULES for module in model.modules())
         self.is_pure = known and find_customisation(model) is None
         self._fusable = all(p.dtype == torch.float32 and p.is_contiguous() for p in self._local)
@@ -92,20 +102,42 @@ class EagerNetwork:
         for shared, local in self._local.items():
             if local.grad is not None:
                 grads[shared], local.grad = local.grad.to_dense().contiguous(), None
-        norm = math.sqrt(sum(float(g.view(-1) @ g.view(-1)) for g in grads.values()))
+        norm = _norm(grads)
         if not math.isfinite(norm) or not all_finite(self._buffers):
             return rules.blame(all_finite(batches))
-        if not all(math.isfinite(group.get("lr", 0)) for group in self._optimizer.param_groups):
+        if not self._rates_are_finite():
             return "learning rate"
-        scale = rules.clip_scale(norm, max_grad_norm)
+        buffers = {} if self.is_pure else self._buffers
+        writes = [
+            functools.partial(shared.copy_, local.detach())
+            for shared, local in buffers.items()
+            if shared not in self._read_only
+        ]
+        if gradient_sum := self.gradient_sum:
+            for shared, grad in grads.items():
+                gradient_sum.part(gradient_sum.own, shared).add_(grad)
+            gradient_sum.deferred += writes
+            return None
+        self._descend(grads, rules.clip_scale(norm, max_grad_norm))
+        for write in writes:
+            write()
+        return None
+
+    def apply(self, gradient: GradientSum, max_grad_norm: float | None) -> None:
+        """Step by the workers' total."""
+        trained = [shared for shared in self._local if shared.requires_grad]
+        grads = {p: gradient.part(gradient.total, p).to(p.dtype).contiguous() for p in trained}
+        if math.isfinite(norm := _norm(grads)) and self._rates_are_finite():
+            self._descend(grads, rules.clip_scale(norm, max_grad_norm))
+
+    def _rates_are_finite(self) -> bool:
+        return all(math.isfinite(group.get("lr", 0)) for group in self._optimizer.param_groups)
+
+    def _descend(self, grads: dict[Tensor, Tensor], scale: float) -> None:
         if self._fusable and rules.why_not_fused(self._optimizer) is None:
             self._step_fused(grads, scale)
         else:
             self._step(grads, scale)
-        if not self.is_pure:
-            for shared, local in self._buffers.items():
-                shared.copy_(local.detach())
-        return None
 
     def _step(self, grads: dict[Tensor, Tensor], scale: float) -> None:
         for shared in self._local:
@@ -126,3 +158,16 @@ class EagerNetwork:
                 step_matrix(rules.make_rule(optimizer, group, count, scale), *rows)
                 stepped += 1
         self._local_is_fresh = stepped == len(self._local)
+
+
+@torch.no_grad()
+def follow(copy: nn.Module, model: nn.Module, keep: float) -> None:
+    """The copy's weights = keep * themselves + (1 - keep) * the model's. Buffers are copied."""
+    torch._foreach_lerp_(list(copy.parameters()), list(model.parameters()), 1.0 - keep)
+    for own, newest in zip(copy.buffers(), model.buffers(), strict=True):
+        if own is not newest:
+            own.copy_(newest)
+
+
+def _norm(grads: dict[Tensor, Tensor]) -> float:
+    return math.sqrt(sum(float(g.view(-1) @ g.view(-1)) for g in grads.values()))

@@ -1,17 +1,23 @@
 """Read a torch model as a tree of layers that the kernels can run."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import softplus
 from torch.nn.modules import module as torch_module
 
-from asyncrl._kernels.layer import CONV, DENSE, IDENTITY, RELU, TANH
+from asyncrl._kernels.layer import CONV, DENSE, IDENTITY, LSTM, RELU, TANH
 from asyncrl._kernels.simd import LANES
 from asyncrl._memory.flat import Slot
-from asyncrl.nn import Branched, InputNormalization
-from asyncrl.policies import SoftmaxCategoricalHead
+from asyncrl.nn import Branched, InputNormalization, RecurrentSequential, RunningNormalization
+from asyncrl.policies import (
+    ACERDiscreteActionHead,
+    GaussianHeadWithDiagonalCovariance,
+    SoftmaxCategoricalHead,
+)
+from asyncrl.q_functions import DiscreteActionValueHead
 
 _ACTIVATIONS: dict[type, int] = {nn.ReLU: RELU, nn.Tanh: TANH}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -23,29 +29,28 @@ class NotCompilableError(ValueError):
 
 @dataclasses.dataclass
 class LayerPlan:
-    """A Conv2d or Linear, stored as a matrix: a row per input, then the bias."""
+    """A weight and its bias, stored as a matrix: a row per input, then the bias."""
 
-    module: nn.Conv2d | nn.Linear
+    module: nn.Module
+    kind: int
+    weight: Tensor
+    bias: Tensor | None
     parent: int  # 0 is the observation; the first layer is 1
     depth: int  # input channels, with the parent's padding
     offset: int
     activation: int = IDENTITY
 
     @property
-    def kind(self) -> int:
-        return CONV if isinstance(self.module, nn.Conv2d) else DENSE
-
-    @property
     def channels(self) -> int:
-        return len(self.module.weight)
+        return len(self.weight) // (4 if self.kind == LSTM else 1)
 
     @property
     def columns(self) -> int:
-        return -(-self.channels // LANES) * LANES
+        return -(-len(self.weight) // LANES) * LANES
 
     @property
     def rows(self) -> int:
-        return self.depth * self.module.weight.shape[2:].numel() + 1
+        return self.depth * self.weight.shape[2:].numel() + 1
 
     @property
     def end(self) -> int:
@@ -53,12 +58,12 @@ class LayerPlan:
 
     def slots(self) -> dict[Tensor, Slot]:
         strides: tuple[int, ...] = (1, self.columns)
-        if isinstance(self.module, nn.Conv2d):
+        if self.kind == CONV:
             pixel = self.depth * self.columns
-            strides += (self.module.kernel_size[1] * pixel, pixel)
-        slots = {self.module.weight: Slot(self.offset, strides)}
-        if self.module.bias is not None:
-            slots[self.module.bias] = Slot(self.end - self.columns, (1,))
+            strides += (self.weight.shape[3] * pixel, pixel)
+        slots = {self.weight: Slot(self.offset, strides)}
+        if self.bias is not None:
+            slots[self.bias] = Slot(self.end - self.columns, (1,))
         return slots
 
 
@@ -67,7 +72,7 @@ class Output(NamedTuple):
 
     layer: int = 0
     flat: bool = False
-    softmax: bool = False
+    head: Any = None  # the module that ends the model here, if any
 
 
 class Plan:
@@ -80,6 +85,7 @@ class Plan:
         self.normalization: InputNormalization | None = None
         self.flattens_observation = False
         self._branched: set[int] = set()
+        self.is_recurrent = type(model) is RecurrentSequential
         self.outputs = self._follow(model, Output())
         ends = {output.layer for output in self.outputs}
         if 0 in ends or len(ends) < len(self.outputs) or ends & {x.parent for x in self.layers}:
@@ -91,43 +97,75 @@ class Plan:
     def layer(self, output: Output) -> LayerPlan:
         return self.layers[output.layer - 1]
 
+    def has_outputs(self, *heads: type | None) -> bool:
+        """Whether the outputs come from dense layers, through these heads."""
+        found = [(x.head and type(x.head), self.layer(x).kind) for x in self.outputs]
+        return found == [(head, DENSE) for head in heads]
+
+    def require_same_layout(self, copy: "Plan") -> None:
+        if (list(copy.slots.values()), copy.size) != (list(self.slots.values()), self.size):
+            raise NotCompilableError("the model's target or average copy has other layers")
+
     def _follow(self, module: nn.Module, value: Output) -> list[Output]:
-        if type(module) is nn.Sequential:
+        if type(module) is nn.Sequential or (
+            type(module) is RecurrentSequential and self.is_recurrent
+        ):
             values = [value]
             for child in module:
                 if len(values) != 1:
                     raise NotCompilableError("a module follows Branched")
-                values = self._follow(child, values[0])
+                if type(module) is RecurrentSequential and type(child) is nn.LSTM:
+                    values = [self._add_lstm(child, values[0])]
+                else:
+                    values = self._follow(child, values[0])
             return values
         if type(module) is Branched:
-            self._branched.add(value.layer)
-            return [end for child in module.child_modules for end in self._follow(child, value)]
+            return self._branch(list(module.child_modules), value)
+        if type(module) is ACERDiscreteActionHead:
+            return self._branch([module.pi, module.q], value)
         return [self._apply(module, value)]
+
+    def _branch(self, children: list[nn.Module], value: Output) -> list[Output]:
+        self._branched.add(value.layer)
+        return [end for child in children for end in self._follow(child, value)]
 
     def _apply(self, module: nn.Module, value: Output) -> Output:
         kind, own = type(module), value.layer not in self._branched
-        if value.softmax:
-            raise NotCompilableError(f"{kind.__name__} follows the policy head")
+        if value.head:
+            raise NotCompilableError(f"{kind.__name__} follows the head")
         if kind is nn.Identity:
             return value
-        if kind is SoftmaxCategoricalHead:
-            return value._replace(softmax=True)
+        is_gaussian = kind is GaussianHeadWithDiagonalCovariance and module.var_func is softplus
+        if is_gaussian or kind in (SoftmaxCategoricalHead, DiscreteActionValueHead):
+            return value._replace(head=module)
         if type(module) is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
             return value._replace(flat=True)
         if type(module) is nn.Linear or type(module) is nn.Conv2d:
-            return self._add_layer(module, value)
+            return self._add_layer(module, module.weight, module.bias, value)
         is_raw = value == Output() and own and self.normalization is None
-        if type(module) is InputNormalization and is_raw:
+        if (type(module) is InputNormalization or type(module) is RunningNormalization) and is_raw:
             self.normalization = module
             return value
         is_bare = value.layer and own and self.layer(value).activation == IDENTITY
-        if kind in _ACTIVATIONS and is_bare:
+        if kind in _ACTIVATIONS and is_bare and self.layer(value).kind != LSTM:
             self.layer(value).activation = _ACTIVATIONS[kind]
             return value
         raise NotCompilableError(f"there is no kernel for {kind.__name__} at its place")
 
-    def _add_layer(self, module: nn.Conv2d | nn.Linear, value: Output) -> Output:
-        depth = module.weight.shape[1]
+    def _add_lstm(self, lstm: nn.LSTM, value: Output) -> Output:
+        """Two layers: a dense one for the input's weights, and one for the recurrent weights."""
+        if lstm.num_layers != 1 or lstm.bidirectional or lstm.proj_size or value.head:
+            raise NotCompilableError(f"there is no kernel for {lstm}")
+        named = dict(lstm.named_parameters())
+        value = self._add_layer(lstm, named["weight_ih_l0"], named.get("bias_ih_l0"), value)
+        value = self._add_layer(lstm, named["weight_hh_l0"], named.get("bias_hh_l0"), value)
+        self.layer(value).kind = LSTM
+        return value
+
+    def _add_layer(
+        self, module: nn.Module, weight: Tensor, bias: Tensor | None, value: Output
+    ) -> Output:
+        depth, kind = weight.shape[1], CONV if isinstance(module, nn.Conv2d) else DENSE
         if isinstance(module, nn.Conv2d):
             plain = module.groups == 1 and module.dilation == (1, 1) and not value.flat
             if not plain or module.padding_mode != "zeros" or isinstance(module.padding, str):
@@ -136,10 +174,10 @@ class Plan:
         elif value.layer == 0:
             self.flattens_observation = value.flat
         elif not value.flat:
-            raise NotCompilableError("Linear follows Conv2d without Flatten")
+            raise NotCompilableError(f"{type(module).__name__} follows Conv2d without Flatten")
         offset = self.layers[-1].end if self.layers else 0
-        self.layers.append(LayerPlan(module, value.layer, depth, offset))
-        return Output(len(self.layers), flat=isinstance(module, nn.Linear))
+        self.layers.append(LayerPlan(module, kind, weight, bias, value.layer, depth, offset))
+        return Output(len(self.layers), flat=kind == DENSE)
 
     def _check_parameters(self, model: nn.Module) -> None:
         addresses = [p.data_ptr() for layer in self.layers for p in layer.slots()]

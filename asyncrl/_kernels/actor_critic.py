@@ -10,7 +10,7 @@ def choose_action(logits: Floats, t: int, n_actions: int, draw: float) -> int:
     """Sample from softmax(logits[t]) with `draw` in [0, 1). A negative draw takes the mode."""
     if draw < 0:
         return _largest(logits, t, n_actions)
-    log_total = _log_sum_exp(logits, t, n_actions)
+    log_total = log_sum_exp(logits, t, n_actions)
     for action in range(n_actions - 1):
         draw -= math.exp(logits[t, action] - log_total)
         if draw < 0:
@@ -39,7 +39,7 @@ def actor_critic_gradient(
     steps, total_entropy = taken.shape[1], 0.0
     for t in range(steps):
         action, advantage = taken[0, t], taken[1, t]
-        log_total, entropy = _log_sum_exp(logits, t, n_actions), 0.0
+        log_total, entropy = log_sum_exp(logits, t, n_actions), 0.0
         for a in range(n_actions):
             log_p = logits[t, a] - log_total
             entropy -= math.exp(log_p) * log_p
@@ -65,7 +65,7 @@ def _largest(logits: Floats, t: int, n_actions: int) -> int:
 
 
 @kernel
-def _log_sum_exp(logits: Floats, t: int, n_actions: int) -> float:
+def log_sum_exp(logits: Floats, t: int, n_actions: int) -> float:
     top, total = float(logits[t, _largest(logits, t, n_actions)]), 0.0
     for action in range(n_actions):
         total += math.exp(logits[t, action] - top)

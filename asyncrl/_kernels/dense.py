@@ -67,11 +67,11 @@ def dense_backward(layer: Layer, parent: Layer, steps: int) -> None:
 
 @kernel
 def dense_squared_norm(layer: Layer, steps: int) -> float:
-    """|X.T @ G|^2 for inputs X [T, K] and node_grads G [T, C].
+    """|X.T @ G|^2 for inputs X [T, K] and sum_grads G [T, C].
 
     It equals the sum of (X @ X.T) * (G @ G.T), which is far cheaper while T < C.
     """
-    inputs, grads, total = layer.inputs, layer.node_grads, 0.0
+    inputs, grads, total = layer.inputs, layer.sum_grads, 0.0
     if steps < grads.shape[1]:
         for t in range(steps):
             for s in range(t + 1):

@@ -17,7 +17,7 @@ from asyncrl._kernels.jit import Bytes, Floats, Ints, kernel
 from asyncrl._kernels.linalg import new_matrix
 from asyncrl._kernels.simd import LANES
 
-INPUT, CONV, DENSE = range(3)
+INPUT, CONV, DENSE, LSTM = range(4)
 IDENTITY, RELU, TANH = range(3)
 
 
@@ -40,6 +40,7 @@ class Layer:
     inputs: Floats  # [N, K + 1], what each node was computed from
     nodes: Floats  # [N, C], after the activation
     node_grads: Floats  # [N, C]
+    sum_grads: Floats  # for the sums that `weights` make: node_grads, or an LSTM's parent's
     origin: Ints  # [N, 2], the step and position at which a node was made
     first_node: Ints  # [T + 1], step t made the nodes first_node[t] to first_node[t + 1]
     node_at: Ints  # [T, P]
@@ -47,6 +48,8 @@ class Layer:
     changed: Bytes  # [P], whether it differs from the step before
     weight_grads: Floats  # conv: [K + 1, C]
     sums: Floats  # dense: [1, C], the latest output before the activation
+    gates: Floats  # LSTM: [T, 4 channels], after their activations
+    cells: Floats  # LSTM: [T + 1, channels], the cell state before each step
 
 
 @structref.register
@@ -59,7 +62,10 @@ new_record: Any = structref.new
 
 MATRIX = types.float32[:, ::1]
 _INTEGERS = ("kind", "activation", "parent", "channels", "height", "width", "offset")
-_MATRICES = ("weights", "inputs", "nodes", "node_grads", "current", "weight_grads", "sums")
+_MATRICES = (
+    *("weights", "inputs", "nodes", "node_grads", "sum_grads", "current"),
+    *("weight_grads", "sums", "gates", "cells"),
+)
 LAYER = RecordType(
     [(name, types.int64) for name in _INTEGERS]
     + [(name, types.UniTuple(types.int64, 2)) for name in ("window", "stride", "padding")]
@@ -89,13 +95,15 @@ def allocate_rollout(layer: Layer, steps: int) -> None:
     positions = layer.height * layer.width
     rows, columns = layer.weights.shape
     layer.inputs = new_matrix(steps * positions, rows)
-    layer.nodes = new_matrix(steps * positions, columns)
-    layer.node_grads = new_matrix(steps * positions, columns)
+    layer.nodes = new_matrix(steps * positions, layer.current.shape[1])
+    layer.node_grads = layer.sum_grads = new_matrix(steps * positions, layer.current.shape[1])
     layer.origin = np.empty((steps * positions, 2), np.int64)
     layer.first_node = np.zeros(steps + 1, np.int64)
     layer.node_at = np.empty((steps, positions), np.int64)
     layer.weight_grads = new_matrix(rows if layer.kind == CONV else 0, columns)
     layer.sums = new_matrix(1, columns)
+    layer.gates = new_matrix(steps if layer.kind == LSTM else 0, columns)
+    layer.cells = new_matrix(steps + 1 if layer.kind == LSTM else 0, layer.channels)
 
 
 @kernel

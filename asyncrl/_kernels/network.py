@@ -19,6 +19,7 @@ from asyncrl._kernels.layer import (
     CONV,
     INPUT,
     LAYER,
+    LSTM,
     Layer,
     RecordType,
     activate_backward,
@@ -26,9 +27,11 @@ from asyncrl._kernels.layer import (
     new_layer,
     new_record,
 )
-from asyncrl._kernels.linalg import clear_rows, new_matrix
+from asyncrl._kernels.linalg import add_span, clear_rows, new_matrix
+from asyncrl._kernels.lstm import lstm_backward, lstm_forward
 from asyncrl._kernels.observation import read_observation
 from asyncrl._kernels.optimizer import ADAM, Rule, rest_row, step_matrix, step_row
+from asyncrl._kernels.simd import LANES
 
 
 class Network:
@@ -54,13 +57,18 @@ _NETWORK = RecordType(
 
 
 @kernel
-def new_network(shape: tuple[int, int, int], mean: Floats, scale: Floats, limit: float) -> Network:
+def new_network(shape: tuple[int, int, int]) -> Network:
     """A network with only its input layer, of `shape` (channels, height, width)."""
     network = new_record(_NETWORK)
     network.layers = List.empty_list(LAYER)
     network.layers.append(new_layer(INPUT, shape, shape[0]))
-    network.is_new, network.mean, network.scale, network.limit = True, mean, scale, limit
     return network
+
+
+@kernel
+def set_normalization(network: Network, mean: Floats, scale: Floats, limit: float) -> None:
+    """Call this before the first `forward`, and otherwise only between rollouts."""
+    network.is_new, network.mean, network.scale, network.limit = True, mean, scale, limit
 
 
 @kernel
@@ -75,16 +83,18 @@ def add_layer(
     offset: int,
     has_bias: bool,
     steps: int,
-) -> tuple[Floats, Floats]:
-    """Append a layer, and return its `nodes` and `node_grads` for the caller to use."""
-    layer = new_layer(kind, shape, weights.shape[1])
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """Append a layer, and return its `nodes`, `node_grads`, `inputs` and `cells`."""
+    layer = new_layer(kind, shape, -(-shape[0] // LANES) * LANES)
     layer.activation, layer.parent = activation, parent
     layer.window, layer.stride, layer.padding = geometry
     layer.weights, layer.offset, layer.bias_input = weights, offset, 1.0 if has_bias else 0.0
     allocate_rollout(layer, steps)
+    if kind == LSTM:
+        layer.sum_grads = network.layers[parent].node_grads
     network.layers[parent].is_output = False
     network.layers.append(layer)
-    return layer.nodes, layer.node_grads
+    return layer.nodes, layer.node_grads, layer.inputs, layer.cells
 
 
 @kernel
@@ -99,6 +109,8 @@ def forward(network: Network, observation: NDArray[Any], seen: NDArray[Any], t: 
         layer = layers[i]
         if layer.kind == CONV:
             conv_forward(layer, layers[layer.parent], t)
+        elif layer.kind == LSTM:
+            lstm_forward(layer, layers[layer.parent], t)
         else:
             dense_forward(layer, layers[layer.parent], t)
 
@@ -117,6 +129,9 @@ def backward(network: Network, steps: int) -> float:
         if layer.kind == CONV:
             conv_backward(layer, layers[layer.parent], steps)
             squared_norm += conv_squared_norm(layer)
+        elif layer.kind == LSTM:
+            lstm_backward(layer, steps)
+            squared_norm += dense_squared_norm(layer, steps)
         else:
             dense_backward(layer, layers[layer.parent], steps)
             squared_norm += dense_squared_norm(layer, steps)
@@ -138,6 +153,21 @@ def step(
 
 
 @kernel
+def add_gradient(network: Network, steps: int, flat: Floats) -> None:
+    """Add the gradient from `backward` to a buffer that is laid out like the weights."""
+    used, factors = np.empty(steps, np.int64), np.empty(steps, np.float32)
+    for i in range(1, len(network.layers)):
+        layer = network.layers[i]
+        total, inputs, grads = _part(flat, layer), layer.inputs, layer.sum_grads
+        gradient = new_matrix(1, total.shape[1])
+        for row in range(len(total)):
+            if layer.kind == CONV:
+                add_span(total, row, layer.weight_grads, row, 0)
+            elif build_gradient_row(gradient, inputs, grads, row, used, factors):
+                add_span(total, row, gradient, 0, 0)
+
+
+@kernel
 def observations_are_finite(network: Network, steps: int) -> bool:
     for layer in network.layers:
         if layer.kind != INPUT and layer.parent == 0:
@@ -156,7 +186,7 @@ def _part(flat: Floats, layer: Layer) -> Floats:
 def _step_dense(
     layer: Layer, steps: int, rule: Rule, shared: Floats, squares: Floats, means: Floats
 ) -> None:
-    inputs, grads, local = layer.inputs, layer.node_grads, layer.weights
+    inputs, grads, local = layer.inputs, layer.sum_grads, layer.weights
     gradient = new_matrix(1, local.shape[1])
     used, factors = np.empty(steps, np.int64), np.empty(steps, np.float32)
     always_moves = rule.kind == ADAM or rule.weight_decay != 0

@@ -72,3 +72,11 @@ def step_matrix(
 ) -> None:
     for row in range(len(shared)):
         step_row(rule, grads, row, shared, squares, means, local, row)
+
+
+@kernel
+def follow(average: Floats, local_average: Floats, weights: Floats, keep: float) -> None:
+    """Move the flat, shared `average` toward `weights`, and refresh its local copy."""
+    rate = np.float32(1 - keep)
+    for i in range(len(average)):
+        average[i] = local_average[i] = average[i] + rate * (weights[i] - average[i])

@@ -15,6 +15,9 @@ class SharedCounter:
         """Add one and return the result, which no other caller gets."""
         return increment(self._array)
 
+    def set(self, value: int) -> None:
+        self._array[0] = value
+
     @property
     def value(self) -> int:
         return self._array.item()

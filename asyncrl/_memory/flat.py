@@ -29,11 +29,16 @@ class Slot(NamedTuple):
 
 def pack(tensors: Sequence[Tensor], moves: Moves = Moves.TO_SHARED) -> Tensor:
     """Move tensors of one dtype, end to end, into one buffer, and return it."""
+    return place(tensors, *end_to_end(tensors), moves)
+
+
+def end_to_end(tensors: Sequence[Tensor]) -> tuple[list[Slot], int]:
+    """A contiguous slot for each tensor, and their total size."""
     slots, size = [], 0
     for tensor in tensors:
         slots.append(Slot(size, torch.empty(tensor.shape, device="meta").stride()))
         size += tensor.numel()
-    return place(tensors, slots, size, moves)
+    return slots, size
 
 
 def place(tensors: Sequence[Tensor], slots: Sequence[Slot], size: int, moves: Moves) -> Tensor:

@@ -15,6 +15,7 @@ from asyncrl._memory.flat import Moves
 from asyncrl._storage import saved_agent
 from asyncrl._storage.folders import PathLike, replace_files
 from asyncrl.agents import _state
+from asyncrl.replay_buffers import EpisodicReplayBuffer
 
 _logger = logging.getLogger(__name__)
 _MOST_DROPPED_IN_A_ROW = 50
@@ -39,6 +40,8 @@ class Agent(abc.ABC):
     hyperparameters: tuple[str, ...] = ()
     training = True
     process_idx = 0
+    _model_copies: tuple[str, ...] = ()  # Saved attributes that start as copies of `model`.
+    _global_step = _env_index = 0  # Set by the trainer before each act.
     _moves = Moves.TO_SHARED
     _dropped = _dropped_in_a_row = 0
     _network_spec: Mapping[str, Any] | None = None  # Set where asyncrl builds the network.
@@ -92,7 +95,10 @@ class Agent(abc.ABC):
         """Load a saved agent, or the best of a run. On any error the agent is unchanged."""
         folder = saved_agent.find_saved_agent(dirname)
         manifest = saved_agent.read_manifest(folder)
-        _state.load_parts(self._parts(), folder)
+        # PFRL's saves have no manifest, and leave some copies out.
+        absent = [x for x in self._model_copies if not (folder / f"{x}.pt").exists()]
+        weights_only = not (folder / "model.pt").exists()
+        _state.load_parts(self._parts(), folder, absent if weights_only or not manifest else [])
         self.metadata.update({**manifest.get("metadata", {}), **self.metadata})
         self._forget_rollout()
         _logger.info("Loaded %s", folder)
@@ -147,17 +153,25 @@ class Agent(abc.ABC):
         vars(frozen).update(copy.deepcopy(self._parts()), _moves=Moves.TO_PRIVATE)
         return frozen
 
-    def _prepare_for_workers(self) -> str | None:
+    def _prepare_for_workers(self, share: bool = True, synchronous: bool = False) -> str | None:
         """Share the state and compile what workers need. May return a line for the log."""
         self._forget_rollout()
-        for name, part in self._parts().items():
+        for name, part in self._parts().items() if share else ():
             _state.share(name, part)
         self._encode()  # What cannot be saved is better found now than at the first checkpoint.
         saved_agent.encode_json(self._manifest())
+        return self._warm_up(synchronous)
+
+    def _warm_up(self, synchronous: bool) -> str | None:
+        return None
+
+    def _replay(self) -> EpisodicReplayBuffer | None:
+        """A worker's own buffer, which the trainer keeps on disk."""
         return None
 
     def _enter_worker(self, index: int) -> None:
         self.process_idx, self.training, self._moves = index, True, Moves.NEVER
+        self._env_index = 0
 
     def _check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
         """Raise MisfitError if this agent cannot play an env with such observations and actions."""

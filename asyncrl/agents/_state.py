@@ -1,7 +1,7 @@
 """Sharing and loading the modules and optimizers that an agent declares."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,16 +36,22 @@ def share(name: str, part: Any) -> None:
         tensor.share_memory_()
 
 
-def load_parts(parts: Mapping[str, Any], folder: Path) -> None:
-    """Load every part, or raise ValueError and leave all as they were."""
-    weights_only = not (folder / "model.pt").exists()
-    if weights_only:
-        states = {"model": _read_weights(folder / "model.safetensors")}
-    else:
-        states = {name: read_state(folder / f"{name}.pt") for name in parts}
+def load_parts(parts: Mapping[str, Any], folder: Path, like_model: Sequence[str] = ()) -> None:
+    """Load every part, or raise ValueError and leave all as they were.
+
+    The parts in `like_model` are read from the model's file.
+    """
+    paths = {name: folder / f"{name}.pt" for name in parts}
+    if not (folder / "model.pt").exists():
+        paths = {"model": folder / "model.safetensors"}
+    paths |= dict.fromkeys(like_model, paths["model"])
+    states = {
+        name: read_state(path) if path.suffix == ".pt" else _read_weights(path)
+        for name, path in paths.items()
+    }
     rehearsal = copy.deepcopy(dict(parts))
     for name, state in states.items():
-        path = folder / f"{name}.{'safetensors' if weights_only else 'pt'}"
+        path = paths[name]
         if not all_finite(state):
             raise ValueError(f"{path} holds NaN or infinity. Load an earlier save.")
         try:

@@ -5,6 +5,7 @@ from asyncrl.experiments._evaluation import eval_performance
 from asyncrl.experiments._hooks import EvaluationHook, LinearInterpolationHook, StepHook
 from asyncrl.experiments._output_dir import prepare_output_dir
 from asyncrl.experiments._train_async import train_agent_async
+from asyncrl.experiments._train_in_process import train_agent_with_evaluation
 
 __all__ = [
     "EvaluationHook",
@@ -14,4 +15,5 @@ __all__ = [
     "prepare_output_dir",
     "saved_metadata",
     "train_agent_async",
+    "train_agent_with_evaluation",
 ]

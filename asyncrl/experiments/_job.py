@@ -9,6 +9,7 @@ from typing import Any
 
 from asyncrl._checks import MAX_WORKERS, real_number, whole_number
 from asyncrl.agents import Agent
+from asyncrl.agents._rollout_agent import RolloutAgent
 from asyncrl.experiments._evaluation import check_length
 
 _WHOLE_NUMBERS = {
@@ -19,33 +20,35 @@ _WHOLE_NUMBERS = {
     "max_restarts": (0,),
     "keep_checkpoints": (1,),
 }
-_OPTIONAL_COUNTS = ("eval_interval", "max_episode_len", "checkpoint_freq")
+_OPTIONAL_COUNTS = ("eval_interval", "max_episode_len", "eval_max_episode_len", "checkpoint_freq")
 _OPTIONAL_SECONDS = ("checkpoint_seconds", "stall_timeout")
 
 
 @dataclasses.dataclass(kw_only=True)
 class Settings:
-    """The plain arguments of `train_agent_async`. Each checkpoint records them."""
+    """The plain arguments of a training call. Each checkpoint records them."""
 
-    processes: int
-    envs_per_worker: int
+    processes: int = 1
+    envs_per_worker: int = 1
+    synchronous: bool = False
     steps: int
     step_offset: int
     eval_interval: int | None
     eval_n_steps: int | None
     eval_n_episodes: int | None
     max_episode_len: int | None
+    eval_max_episode_len: int | None = None
     successful_score: float | None
     save_best_so_far_agent: bool
     use_tensorboard: bool
-    profile: bool
+    profile: bool = False
     random_seeds: Sequence[int]
     checkpoint_freq: int | None
     checkpoint_seconds: float | None
     keep_checkpoints: int
-    stall_timeout: float | None
-    max_restarts: int
-    start_method: str
+    stall_timeout: float | None = None
+    max_restarts: int = 0
+    start_method: str = "spawn"
 
     def __post_init__(self) -> None:
         for name, bounds in _WHOLE_NUMBERS.items():
@@ -74,6 +77,11 @@ class Settings:
                 f"random_seeds has {len(self.random_seeds)} seeds; "
                 f"give one for each of the {self.processes} processes."
             )
+        if self.synchronous and self.max_restarts:
+            raise ValueError(
+                f"max_restarts is {self.max_restarts}, but a synchronous run cannot replace a "
+                "worker. Leave it at 0, and resume the run after a crash."
+            )
         if self.start_method not in (known := multiprocessing.get_all_start_methods()):
             raise ValueError(f"start_method is {self.start_method!r}; use one of {known}.")
 
@@ -84,20 +92,26 @@ class Job:
 
     settings: Settings
     agent: Agent
-    make_agent: Callable[[int], Agent] | None
+    make_agent: Callable[[int], Agent] | None = None
     make_env: Callable[[int, bool], Any]
     step_hooks: Sequence[Callable[..., None]]
     evaluation_hooks: Sequence[Callable[..., None]]
+    in_process: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.agent, Agent):
             raise TypeError(f"agent is {self.agent!r}; pass an asyncrl agent, or make_agent.")
+        if self.settings.synchronous and not isinstance(self.agent, RolloutAgent):
+            raise ValueError(
+                f"{type(self.agent).__name__} makes its own updates, so it cannot be synchronous. "
+                "Use A3C, ACER or a Q-learning agent."
+            )
         if not callable(self.make_env):
             raise TypeError(f"make_env is {self.make_env!r}; pass a function of (index, test).")
         for hook in [*self.step_hooks, *self.evaluation_hooks]:
             if not callable(hook):
                 raise TypeError(f"The hook {hook!r} cannot be called; pass a function.")
-            if not getattr(hook, "support_train_agent_async", True):
+            if not self.in_process and not getattr(hook, "support_train_agent_async", True):
                 raise ValueError(f"{hook!r} does not support train_agent_async; leave it out.")
 
 

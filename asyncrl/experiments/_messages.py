@@ -36,6 +36,11 @@ class CheckpointDue(NamedTuple):
     files: Files
 
 
+class ReplayFile(NamedTuple):
+    name: str
+    content: bytes | None  # None: delete it
+
+
 class Logged(NamedTuple):
     level: int
     text: str

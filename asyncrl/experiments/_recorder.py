@@ -33,6 +33,7 @@ class Recorder:
         self.progress = ProgressReport(job.settings.steps, logger)
         self.episodes, self.best_score = state.episodes, state.best_score
         self.success: Evaluation | None = None
+        self.history: list[dict[str, float]] = []
         self._earlier_seconds, self._started = state.elapsed, time.monotonic()
         self._first_values = job.agent._manifest()["settings"]
         self._set_earlier = set(state.set_by_hooks)
@@ -79,6 +80,8 @@ class Recorder:
                         break
             case messages.CheckpointDue(step, files):
                 self.checkpoint(step, files)
+            case messages.ReplayFile():
+                self._folder.replay.note(message)
             case messages.Logged(level, text):
                 self._logger.log(level, "Worker %d: %s", worker, text)
 
@@ -111,6 +114,7 @@ class Recorder:
         score, target = stats["mean"], self._settings.successful_score
         is_best = math.isfinite(score) and (self.best_score is None or score > self.best_score)
         self._logger.info("Step %s: %s%s", f"{step:,}", describe(stats), is_best * " (best so far)")
+        self.history.append({**dict(extra), "eval_score": score})
         saves = []
         if is_best:
             self.best_score = score

@@ -14,6 +14,7 @@ from asyncrl._storage.saved_agent import MANIFEST, numbered_saves, read_manifest
 from asyncrl.experiments._checkpoints import SCORES
 from asyncrl.experiments._messages import Files
 from asyncrl.experiments._mirror import Mirror
+from asyncrl.experiments._replay_files import ReplayFolder
 
 EPISODES = "episodes.csv"
 _EPISODE_HEADER = b"step,elapsed,worker,score,length\n"
@@ -25,6 +26,7 @@ class RunFolder:
         folders.check_writable(path)
         self.path, self._mirror, self._logger = path, mirror, logger
         self._lock = filelock.FileLock(path / ".lock", thread_local=False)
+        self.replay = ReplayFolder(path / "replay", logger)
         self._unwritten: dict[str, Callable[[], None]] = {}
         self._episode_rows = bytearray()
         self._retry_at = 0.0
@@ -120,6 +122,7 @@ class RunFolder:
                     failure.strerror or failure,
                 )
         self.write_error = failure
+        self.replay.flush()  # Last, so that the weights get what room there is.
 
     def is_written(self, name: str) -> bool:
         return name not in self._unwritten

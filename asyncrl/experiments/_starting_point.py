@@ -45,6 +45,12 @@ def find_starting_point(
         if state.step > settings.steps:
             raise ValueError(f"steps is {settings.steps}, but {path} is past that; raise steps.")
         logger.info("Resuming at step %s.", f"{state.step:,}")
+    if (
+        job.agent._replay() is not None
+        and not folder.replay.deal(settings.processes)
+        and state.step
+    ):
+        logger.warning("%s holds no replay, so the buffers are refilled.", folder.path)
     groups = [x for part in job.agent._parts().values() for x in getattr(part, "param_groups", [])]
     if groups and not job.step_hooks and all(group.get("lr") == 0 for group in groups):
         logger.warning("The learning rate is 0, and no hook sets it. Was it loaded from a save?")

@@ -1,21 +1,16 @@
 """The entry point for asynchronous training."""
 
-import contextlib
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import torch
-
-from asyncrl._checks import MAX_WORKERS, import_extra, whole_number
+from asyncrl._checks import MAX_WORKERS, whole_number
 from asyncrl._storage.folders import PathLike
 from asyncrl.agents import Agent
 from asyncrl.experiments._job import Job, Settings, default_start_method
-from asyncrl.experiments._mirror import Mirror
-from asyncrl.experiments._run_folder import RunFolder
-from asyncrl.experiments._signals import Signals, pass_on
-from asyncrl.experiments._starting_point import find_starting_point
+from asyncrl.experiments._launch import launch
+from asyncrl.experiments._signals import pass_on
 from asyncrl.experiments._supervisor import Supervisor
 from asyncrl.utils import available_cores
 from asyncrl.utils._random import last_seed
@@ -47,6 +42,7 @@ def train_agent_async(
     use_shared_memory: bool = True,
     *,
     envs_per_worker: int = 1,
+    synchronous: bool = False,
     resume: bool = False,
     resume_command: str | None = None,
     checkpoint_freq: int | None = None,
@@ -86,6 +82,8 @@ def train_agent_async(
         use_shared_memory: Must be True.
         envs_per_worker: Each worker plays this many envs in turn, a rollout at a time.
             Training envs get the indices 0 to processes * envs_per_worker - 1.
+        synchronous: Make one update from the mean gradient of all workers, after each has taken
+            `t_max` steps. For A3C this is A2C. A seed then repeats a run bit for bit.
         resume: Go on from the newest whole checkpoint in `outdir`, if there is one.
         resume_command: Shown as the way to go on, if the run is cut short.
         checkpoint_freq, checkpoint_seconds: Save this often, in steps and in time.
@@ -100,13 +98,13 @@ def train_agent_async(
         ValueError: An argument is wrong, or the agent does not fit the env.
         asyncrl.WorkerError: A worker raised, died or stalled.
     """
-    logger = logger or logging.getLogger("asyncrl.experiments")
     if processes is None:
         processes = min(available_cores(), MAX_WORKERS)
     processes = whole_number("processes", processes, 1, MAX_WORKERS)
     settings = Settings(
         processes=processes,
         envs_per_worker=envs_per_worker,
+        synchronous=bool(synchronous),
         steps=steps,
         step_offset=step_offset,
         eval_interval=eval_interval,
@@ -127,8 +125,6 @@ def train_agent_async(
     )
     if not use_shared_memory:
         raise ValueError("use_shared_memory is False, but workers learn through it; leave it on.")
-    if use_tensorboard:
-        import_extra("torch.utils.tensorboard", "tensorboard")
     job = Job(
         settings=settings,
         agent=make_agent(0) if agent is None and make_agent else agent,  # type: ignore[arg-type]
@@ -137,30 +133,19 @@ def train_agent_async(
         step_hooks=list(global_step_hooks),
         evaluation_hooks=list(evaluation_hooks),
     )
-    path, remote = Path(outdir).expanduser().absolute(), None
-    if mirror is not None:
-        remote = Mirror(mirror, mirror_options or {}, path, settings.keep_checkpoints, logger)
-    folder, signals = RunFolder(path, remote, logger), Signals()
-    hint = f"To go on: {resume_command}" if resume_command else "To go on, pass resume=True."
-
+    supervise = functools.partial(
+        Supervisor, stop_event=stop_event, exception_event=exception_event
+    )
     try:
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(folder.unlock)
-            cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)  # Idle threads spin, on cores that the workers need.
-            if state := find_starting_point(job, folder, remote, resume, logger):
-                if note := job.agent._prepare_for_workers():
-                    logger.info("%s", note)
-                cleanup.callback(job.agent._forget_rollout)
-                events = stop_event, exception_event
-                with signals, remote.uploading(signals) if remote else contextlib.nullcontext():
-                    Supervisor(job, folder, state, signals, events, hint, logger).run()
+        _, stop_signal = launch(
+            supervise, job, outdir, logger, resume, resume_command, mirror, mirror_options
+        )
     except Exception:
         if exception_event is not None:
             exception_event.set()
         raise
     if stop_event is not None:
         stop_event.set()
-    if signals.stop is not None:
-        pass_on(signals.stop)
+    if stop_signal is not None:
+        pass_on(stop_signal)
     return job.agent

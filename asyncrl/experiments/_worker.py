@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncrl._episodes import Player, info_optional, seed_unless_seeded
@@ -12,6 +13,7 @@ from asyncrl.experiments import _profile as stages
 from asyncrl.experiments._board import RUNNING, STARTING, Board
 from asyncrl.experiments._evaluation import play_games, summarise
 from asyncrl.experiments._job import Job
+from asyncrl.experiments._replay_files import ReplayJournal, check_room
 from asyncrl.experiments._shared_settings import SettingsView
 from asyncrl.utils._random import derive_seed, seed_generators, separate_stream
 
@@ -24,6 +26,7 @@ class Assignment(NamedTuple):
     number: int
     seed: int
     evaluations: dict[int, messages.Files]  # Snapshots that a crash or a stop left unplayed.
+    replay_files: list[Path]
 
 
 class Worker:
@@ -31,18 +34,29 @@ class Worker:
         self, job: Job, board: Board, assignment: Assignment, send: Callable[[Any], None]
     ) -> None:
         self._job, self._settings, self._board, self._send = job, job.settings, board, send
-        self._index, self._seed, self._unplayed = assignment
+        self._index, self._seed, self._unplayed, self._replay_files = assignment
         self._agent = job.agent
+        self._players: list[Player] = []
         self._test_player: Player | None = None
+        self._journal: ReplayJournal | None = None
         self._profiler = stages.Profiler() if job.settings.profile else None
-        self._envs = contextlib.ExitStack()
+        self._cleanup = contextlib.ExitStack()
+        self._hooks = list(job.step_hooks)
+        self._shares_settings = bool(job.step_hooks or job.evaluation_hooks)
+        chores = [
+            (job.settings.eval_interval, self._begin_evaluation),
+            (job.settings.checkpoint_freq, self._checkpoint),
+        ]
+        self._chores = [(interval, chore) for interval, chore in chores if interval]
 
     def run(self) -> None:
-        with self._envs:
+        with self._cleanup:
             seed_generators(derive_seed(self._seed, _TRAINING))
             self._make_agent()
-            players = self._start_envs()
-            if not players:
+            try:
+                self._get_ready()
+            except MisfitError as error:
+                self._send(messages.Refused(str(error)))
                 return
             while self._board.phase[0] == STARTING:
                 time.sleep(0.005)
@@ -50,54 +64,61 @@ class Worker:
                 frozen = self._agent._snapshot()
                 frozen._decode(files)
                 self._evaluate(frozen, step)
-            self._train(players)
+            try:
+                self._train()
+            finally:
+                if self._journal:
+                    self._journal.close()
             self._send(messages.Finished())
 
-    def _train(self, players: list[Player]) -> None:
+    def _train(self) -> None:
         """Play the envs in turn, one rollout each, until the steps run out."""
-        agent, board, index, settings = self._agent, self._board, self._index, self._settings
+        agent, heartbeats, index = self._agent, self._board.heartbeats, self._index
         timed = self._profiler.timed if self._profiler else lambda _, function: function
         act = timed(stages.ACT, info_optional(agent.act))
         observe = timed(stages.OBSERVE, info_optional(agent.observe))
         step_env = timed(stages.ENV_STEP, Player.step)
-        reset_env = timed(stages.ENV_RESET, Player.reset)
-        hooks = [timed(stages.HOOKS, hook) for hook in self._job.step_hooks]
-        chores = [
-            (interval, chore)
-            for interval, chore in [
-                (settings.eval_interval, self._begin_evaluation),
-                (settings.checkpoint_freq, self._checkpoint),
-            ]
-            if interval
-        ]
-        shares_settings = bool(hooks or self._job.evaluation_hooks)
-        turn = last_step = 0
+        reset_env = timed(stages.ENV_RESET, self._reset)
+        hooks = [timed(stages.HOOKS, hook) for hook in self._hooks]
+        step = 0
         if self._profiler:
             self._profiler.start()
-        while board.phase[0] == RUNNING and (step := board.steps.increment()) <= settings.steps:
-            board.heartbeats[index] += 1
-            player = players[turn % len(players)]
+        for step in self._claim_steps():
+            heartbeats[index] += 1
+            agent._global_step, player = step, self._players[agent._env_index]
             reward, done, reset, game = step_env(player, act(player.obs, player.info))
             observe(player.obs, reward, done, reset, player.info)
             if game:
                 self._send(messages.GameEnded(step, game.score, game.steps))
             for hook in hooks:
                 hook(player.env, agent, step)
-            for interval, chore in chores:
+            for interval, chore in self._chores:
                 if step % interval == 0:
                     chore(step)
             if player.needs_reset:
                 reset_env(player)
             if not agent._is_mid_rollout():
-                turn += 1
-                if shares_settings:
+                self._next_env()
+                if self._shares_settings:
                     self._shared_settings.exchange(index, step)
-            last_step = step
-        if last_step:
-            self._shared_settings.exchange(index, last_step)
+        if step:
+            self._shared_settings.exchange(index, step)
         if self._profiler:
             self._profiler.pause()
             self._send(self._profiler.report())
+
+    def _claim_steps(self) -> Iterator[int]:
+        phase, claim, last = self._board.phase, self._board.steps.increment, self._settings.steps
+        while phase[0] == RUNNING and (step := claim()) <= last:
+            yield step
+
+    def _next_env(self) -> None:
+        self._agent._env_index = (self._agent._env_index + 1) % len(self._players)
+
+    def _reset(self, player: Player) -> None:
+        if self._journal:
+            self._journal.save_if_due()
+        player.reset()
 
     def _make_agent(self) -> None:
         if self._job.make_agent is not None:
@@ -108,32 +129,34 @@ class Worker:
         self._shared_settings = SettingsView(self._board.settings, self._agent)
         self._shared_settings.adopt()
 
-    def _start_envs(self) -> list[Player]:
-        """Make and reset the training envs. Returns none if the agent cannot play them."""
-        count = self._settings.envs_per_worker
-        players = [self._make_player(self._index * count + k, test=False) for k in range(count)]
-        env = players[0].env
-        try:
-            for k, player in enumerate(players):
-                self._first_reset(player, derive_seed(self._seed, _ENV, k))
-            if self._index == 0:
-                with separate_stream(self._seed):
-                    self._agent._check_fit(players[0].obs, env.action_space)
-        except MisfitError as error:
-            self._send(messages.Refused(str(error)))
-            return []
+    def _get_ready(self) -> None:
+        """Start the training envs and the replay. Raises MisfitError if they do not suit."""
+        count, buffer = self._settings.envs_per_worker, self._agent._replay()
+        self._players = [self._make_player(self._index * count + k, False) for k in range(count)]
+        for k, player in enumerate(self._players):
+            self._first_reset(player, derive_seed(self._seed, _ENV, k))
+        env, obs = self._players[0].env, self._players[0].obs
+        if self._index == 0:
+            with separate_stream(self._seed):
+                self._agent._check_fit(obs, env.action_space)
+        if buffer is not None:
+            check_room(buffer, obs, self._settings)
+            self._journal = ReplayJournal(buffer, self._index, self._replay_files, self._send)
         spaces = {"observation": str(env.observation_space), "action": str(env.action_space)}
         names = [name for name, _ in [*self._agent.get_statistics(), *_env_statistics(env)]]
         self._send(messages.Ready(spaces, names))
-        return players
 
     def _make_player(self, index: int, test: bool) -> Player:
         self._keep_going()
         env = self._job.make_env(index, test)
         if not hasattr(env, "step"):
             raise TypeError(f"make_env returned {env!r}; return a Gymnasium env.")
-        self._envs.callback(env.close)
-        return Player(env, self._settings.max_episode_len)
+        self._close_later(env)
+        own_limit = self._settings.eval_max_episode_len if test else None
+        return Player(env, own_limit or self._settings.max_episode_len)
+
+    def _close_later(self, env: Any) -> None:
+        self._cleanup.callback(env.close)
 
     def _first_reset(self, player: Player, seed: int) -> None:
         space = player.env.action_space
@@ -144,6 +167,8 @@ class Worker:
     def _checkpoint(self, step: int) -> None:
         self._shared_settings.exchange(self._index, step)
         self._send(messages.CheckpointDue(step, self._agent._encode()))
+        if self._journal:
+            self._journal.save()
 
     def _begin_evaluation(self, step: int) -> None:
         if self._profiler:

@@ -23,6 +23,7 @@ import torch
 from asyncrl._backends.rules import has_step_hooks
 from asyncrl.experiments import _messages as messages
 from asyncrl.experiments._cpu import use_one_core
+from asyncrl.experiments._lockstep import LockstepWorker
 from asyncrl.experiments._signals import STACK_SIGNAL, leave_signals_to_supervisor
 from asyncrl.experiments._worker import Worker
 
@@ -92,7 +93,7 @@ def worker_main(
         # A stray NaN should drop one update, not raise in the middle of the model.
         torch.distributions.Distribution.set_default_validate_args(False)
         _forward_logs(send)
-        Worker(job, board, assignment, send).run()
+        (LockstepWorker if job.settings.synchronous else Worker)(job, board, assignment, send).run()
     except BaseException:
         send(messages.Failed(f"raised an exception:\n\n{traceback.format_exc()}"))
 

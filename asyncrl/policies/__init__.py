@@ -1,5 +1,20 @@
 """Heads that turn a network's output into an action distribution."""
 
-from asyncrl.policies._softmax import SoftmaxCategoricalHead
+from asyncrl.policies._acer import ACERContinuousActionHead, ACERDiscreteActionHead
+from asyncrl.policies._gaussian import (
+    GaussianHeadWithDiagonalCovariance,
+    GaussianHeadWithFixedCovariance,
+    GaussianHeadWithStateIndependentCovariance,
+)
+from asyncrl.policies._softmax import BernoulliHead, MultiCategoricalHead, SoftmaxCategoricalHead
 
-__all__ = ["SoftmaxCategoricalHead"]
+__all__ = [
+    "ACERContinuousActionHead",
+    "ACERDiscreteActionHead",
+    "BernoulliHead",
+    "GaussianHeadWithDiagonalCovariance",
+    "GaussianHeadWithFixedCovariance",
+    "GaussianHeadWithStateIndependentCovariance",
+    "MultiCategoricalHead",
+    "SoftmaxCategoricalHead",
+]

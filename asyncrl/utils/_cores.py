@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from asyncrl._memory.limit import cgroup_folders
+
 
 def available_cores() -> int:
     """How many cores this process may use, given its CPU affinity and any cgroup quota."""
@@ -14,14 +16,9 @@ def available_cores() -> int:
 
 def cgroup_quotas(memberships: Path, mount: Path) -> Iterator[float]:
     """The quotas, in cores, of this process's cgroups and their ancestors, for v1 and v2."""
-    for line in memberships.read_text().splitlines() if memberships.exists() else []:
-        _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(name.lstrip("/"))
-        for folder in (mount / controllers / level for level in [group, *group.parents]):
-            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
-                quota, period = map(int, " ".join((folder / x).read_text() for x in files).split())
-                if quota > 0:
-                    yield quota / period
+    for folder, is_v1 in cgroup_folders("cpu", memberships, mount):
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if is_v1 else ["cpu.max"]
+        with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+            quota, period = map(int, " ".join((folder / x).read_text() for x in files).split())
+            if quota > 0:
+                yield quota / period

@@ -1,4 +1,4 @@
-"""The command line of train_a3c.py. Every value is checked here, before any folder is made."""
+"""The Atari scripts' command line. Every value is checked here, before any folder is made."""
 
 import argparse
 import contextlib
@@ -13,26 +13,27 @@ from typing import Any, NoReturn
 import fsspec
 
 from asyncrl.experiments import saved_metadata
-from asyncrl.presets import FastA3C
 from asyncrl.utils import available_cores
 from asyncrl.wrappers.atari_wrappers import game_name
 
 PRETRAINED = Path(__file__).parent / "pretrained"
-# Each of these flags has a default for the paper's recipe, and one for --preset fast.
 DEFAULTS = {
-    "steps": (80_000_000, 5_000_000),
-    "t_max": (5, FastA3C.t_max),
-    "beta": (0.01, FastA3C.beta),
-    "lr": (7e-4, FastA3C.lr),
-    "envs_per_worker": (1, FastA3C.envs_per_worker),
-    "eval_n_steps": (125_000, 10_000),
+    "processes": 16,
+    "env": "BreakoutNoFrameskip-v4",
+    "seed": 0,
+    "outdir": "results",
+    "t_max": 5,
+    "lr": 7e-4,
+    "envs_per_worker": 1,
+    "backend": "auto",
+    "max_frames": 108_000,
+    "eval_interval": 250_000,
+    "checkpoint_seconds": 300,
+    "max_restarts": 0,
+    "log_level": 20,
 }
 NOT_RESUMED = {"resume", "load_pretrained", "demo", "render", "workers"}
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message}\n")
+LOADED = ("env", "preset", "use_lstm", "algorithm")  # These describe a saved agent itself.
 
 
 def number(lowest: float, highest: float = 1e18, *, whole: bool = True) -> Callable[[str], float]:
@@ -56,95 +57,114 @@ def worker_count(text: str) -> float:
     return available_cores() if text == "auto" else number(1, 512)(text)
 
 
-def make_parser(description: str) -> Parser:
-    parser = Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-
-    def add(flag: str, kind: Any, default: Any, text: str, **more: Any) -> None:
-        if both := DEFAULTS.get(flag[2:].replace("-", "_")):
-            text += f" (default: {both[0]}; fast: {both[1]})"
-        elif default:
-            text += f" (default: {default})"
-        parser.add_argument(flag, type=kind, default=default, help=text, **more)
-
-    def switch(flag: str, text: str) -> None:
-        parser.add_argument(flag, action="store_true", help=text)
-
-    real = number(0, whole=False)
-    add("workers", worker_count, None, "the same as --processes", nargs="?")
-    add("--processes", worker_count, 16, "how many workers, or auto for one a core")
-    add("--env", str, "BreakoutNoFrameskip-v4", "such as Pong, space_invaders or ALE/Pong-v5")
-    add("--preset", str, None, "fast: the tuned recipe, not the paper's", choices=["fast"])
-    add("--steps", number(1), None, "steps to train for, of 4 frames each")
-    add("--seed", number(0, 2**31 - 1), 0, "the seed of the whole run (default: 0)")
-    add("--outdir", str, "results", "each run gets a new folder in here")
-    add("--t-max", number(1), None, "the most steps between updates")
-    add("--beta", real, None, "the weight of the entropy bonus")
-    add("--lr", real, None, "the first learning rate, which falls to 0")
-    add("--envs-per-worker", number(1, 256), None, "games that each worker plays in turn")
-    add("--backend", str, "auto", "what runs the network", choices=["auto", "torch", "compiled"])
-    add("--max-frames", number(0, 2**31 - 1), 108_000, "cut a game off after this many frames")
-    add("--eval-interval", number(1), 250_000, "steps between evaluations")
-    add("--eval-n-steps", number(1), None, "the length of an evaluation, and of --demo")
-    add("--load", str, "", "start from a saved agent, or a run's best", metavar="DIR")
-    add("--resume", str, "", "go on with the run in DIR, or start one there", metavar="DIR")
-    add("--checkpoint-seconds", number(1, whole=False), 300, "time between checkpoints")
-    add("--max-restarts", number(0), 0, "how many crashed workers to replace (default: 0)")
-    add("--mirror", str, None, "copy each save to here, such as s3://bucket/run", metavar="URL")
-    add("--log-level", number(0, 50), 20, "10 for debug, 20 for info, 30 for warnings only")
-    switch("--demo", "evaluate instead of training")
-    switch("--load-pretrained", "evaluate the included agent for --env")
-    switch("--monitor", "write videos into the output folder")
-    switch("--render", "show the game in a window")
-    switch("--profile", "print where a step's time goes")
-    switch("--tensorboard", "log evaluations for TensorBoard too")
-    return parser
+REAL = number(0, whole=False)
 
 
-def read_flags(description: str) -> argparse.Namespace:
-    """The command line, on top of the flags that a loaded or resumed run was started with."""
-    parser = make_parser(description)
-    args = parser.parse_args()
-    if args.resume and (args.demo or args.load_pretrained):
-        parser.error("--resume trains; to evaluate a run, use --demo --load DIR")
-    if args.load_pretrained:
-        if args.load:
-            parser.error("--load and --load-pretrained both name an agent; give one")
-        folder = PRETRAINED / game_name(args.env)
-        if not folder.exists():
-            games = ", ".join(sorted(path.name for path in PRETRAINED.glob("*"))) or "none"
-            parser.error(f"there is no pretrained agent for {args.env}; included: {games}")
-        parser.set_defaults(load=str(folder), demo=True)
-        args = parser.parse_args()
+class Parser(argparse.ArgumentParser):
+    """The flags that all the scripts have. Each adds its own, with their `defaults`."""
 
-    if args.resume:
-        saved = {
-            k: v for k, v in flags_of_run(args.resume, args.mirror).items() if k not in NOT_RESUMED
-        }
-    else:
-        saved = saved_metadata(args.load).get("flags", {}) if args.load else {}
-        saved = {name: saved[name] for name in ("env", "preset") if name in saved}
-    parser.set_defaults(**{**saved, "processes": None})
-    args = parser.parse_args()
+    def __init__(
+        self,
+        description: str,
+        defaults: dict[str, Any],
+        presets: dict[str, dict[str, Any]] | None = None,
+    ) -> None:
+        layout = argparse.RawDescriptionHelpFormatter
+        super().__init__(description=description, formatter_class=layout)
+        self.defaults, self.presets = DEFAULTS | defaults, presets or {}
+        add, switch = self.add, self.switch
+        add("workers", worker_count, "the same as --processes", nargs="?")
+        add("--processes", worker_count, "how many workers, or auto for one a core")
+        add("--env", str, "such as Pong, space_invaders or ALE/Pong-v5")
+        add("--steps", number(1), "steps to train for, of 4 frames each")
+        add("--seed", number(0, 2**31 - 1), "the seed of the whole run")
+        add("--outdir", str, "each run gets a new folder in here")
+        add("--t-max", number(1), "the most steps between updates")
+        add("--lr", REAL, "the first learning rate, which falls to 0")
+        add("--envs-per-worker", number(1, 256), "games that each worker plays in turn")
+        add("--backend", str, "what runs the network", choices=["auto", "torch", "compiled"])
+        add("--max-frames", number(0, 2**31 - 1), "cut a game off after this many frames")
+        add("--eval-interval", number(1), "steps between evaluations")
+        add("--load", str, "start from a saved agent, or a run's best", metavar="DIR")
+        add("--resume", str, "go on with the run in DIR, or start one there", metavar="DIR")
+        add("--checkpoint-seconds", number(1, whole=False), "time between checkpoints")
+        add("--max-restarts", number(0), "how many crashed workers to replace")
+        add("--mirror", str, "copy each save to here, such as s3://bucket/run", metavar="URL")
+        add("--log-level", number(0, 50), "10 for debug, 20 for info, 30 for warnings only")
+        switch("--synchronous", "make one update from all workers' rollouts")
+        switch("--demo", "evaluate instead of training")
+        switch("--monitor", "write videos into the output folder")
+        switch("--render", "show the game in a window")
+        switch("--profile", "print where a step's time goes")
+        switch("--tensorboard", "log evaluations for TensorBoard too")
 
-    if game_name(args.env) != game_name(saved.get("env", args.env)):
+    def add(self, flag: str, kind: Any, text: str, **more: Any) -> None:
+        name, sources = flag[2:].replace("-", "_"), {"default": self.defaults, **self.presets}
+        shown = [f"{label}: {values[name]}" for label, values in sources.items() if name in values]
+        text += f" ({'; '.join(shown)})" * bool(shown)
+        self.add_argument(flag, type=kind, help=text, **more)
+
+    def switch(self, flag: str, text: str) -> None:
+        self.add_argument(flag, action="store_true", help=text)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\n")
+
+    def read(self) -> argparse.Namespace:
+        """The command line, on top of the flags that a loaded or resumed run was started with."""
+        args = self.parse_args()
+        pretrained = vars(args).get("load_pretrained")
+        if args.resume and (args.demo or pretrained):
+            self.error("--resume trains; to evaluate a run, use --demo --load DIR")
+        if pretrained:
+            self.set_defaults(load=self._find_pretrained(args), demo=True)
+            args = self.parse_args()
+
+        if args.resume:
+            saved = flags_of_run(args.resume, args.mirror)
+            saved = {name: value for name, value in saved.items() if name not in NOT_RESUMED}
+        else:
+            saved = saved_metadata(args.load).get("flags", {}) if args.load else {}
+            saved = {name: saved[name] for name in LOADED if name in saved}
         source = args.resume or args.load
-        parser.error(f"{source} was trained on {saved['env']}, not {args.env}; leave --env out")
-    if None not in (args.workers, args.processes) and args.workers != args.processes:
-        parser.error(f"got both {args.workers} and {args.processes} workers; give one count")
-    args.processes = args.workers or args.processes or saved.get("processes", 16)
-    del args.workers
-    for name, (paper, fast) in DEFAULTS.items():
-        if getattr(args, name) is None:
-            setattr(args, name, fast if args.preset else paper)
-    if args.tensorboard and not importlib.util.find_spec("tensorboard"):
-        parser.error('--tensorboard needs an extra; run pip install ".[tensorboard]"')
-    if args.mirror:
-        try:
-            fsspec.get_filesystem_class(fsspec.utils.get_protocol(args.mirror))
-        except (ValueError, ImportError) as error:
-            parser.error(f'--mirror cannot be used: {error}. For s3://, run pip install ".[s3]"')
-    args.resume = args.resume and os.path.abspath(os.path.expanduser(args.resume))
-    return args
+        if foreign := [name for name in saved if name not in vars(args)]:
+            flag = foreign[0].replace("_", "-")
+            self.error(f"{source} is from another script, which has --{flag}; use that one")
+        self.set_defaults(**{**saved, "processes": None})
+        args = self.parse_args()
+
+        if None not in (args.workers, args.processes) and args.workers != args.processes:
+            self.error(f"got both {args.workers} and {args.processes} workers; give one count")
+        args.processes = args.workers or args.processes or saved.get("processes")
+        del args.workers
+        for name, value in (self.defaults | self.presets.get(vars(args).get("preset"), {})).items():
+            if getattr(args, name) is None:
+                setattr(args, name, value)
+        if game_name(args.env) != game_name(saved.get("env", args.env)):
+            self.error(f"{source} was trained on {saved['env']}, not {args.env}; leave --env out")
+        self._check_together(args)
+        args.resume = args.resume and os.path.abspath(os.path.expanduser(args.resume))
+        return args
+
+    def _find_pretrained(self, args: argparse.Namespace) -> str:
+        if args.load:
+            self.error("--load and --load-pretrained both name an agent; give one")
+        env = args.env or self.defaults["env"]
+        if not (folder := PRETRAINED / game_name(env)).exists():
+            games = ", ".join(sorted(path.name for path in PRETRAINED.glob("*"))) or "none"
+            self.error(f"there is no pretrained agent for {env}; included: {games}")
+        return str(folder)
+
+    def _check_together(self, args: argparse.Namespace) -> None:
+        if args.synchronous and args.max_restarts:
+            self.error("--synchronous cannot replace a worker; leave out --max-restarts")
+        if args.tensorboard and not importlib.util.find_spec("tensorboard"):
+            self.error('--tensorboard needs an extra; run pip install ".[tensorboard]"')
+        if args.mirror:
+            try:
+                fsspec.get_filesystem_class(fsspec.utils.get_protocol(args.mirror))
+            except (ValueError, ImportError) as error:
+                self.error(f'--mirror cannot be used: {error}. For s3://, run pip install ".[s3]"')
 
 
 def flags_of_run(folder: str, mirror: str | None) -> dict[str, Any]:

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from toys import Catch, Cue, heads, make_agent, train
+from toys import Catch, Cue, OneState, heads, make_agent, train
 
 from asyncrl.experiments import eval_performance
 from asyncrl.nn import Branched, InputNormalization
@@ -32,17 +32,6 @@ def test_catching_a_ball_from_pixels(tmp_path, backend):
     agent = make_agent(model, lr=1e-3, t_max=6, beta=0.05, backend=backend)
     assert eval_performance(Catch(), agent, None, 50)["mean"] < -0.3
     assert solves(tmp_path, agent, lambda *_: Catch(), 0.9, 200_000, 2000, games=50)
-
-
-class OneState(gym.Env):
-    observation_space = gym.spaces.Box(0, 1, (2,), np.float32)
-    action_space = gym.spaces.Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        return np.ones(2, np.float32), {}
-
-    def step(self, action):
-        return np.ones(2, np.float32), 1.0, False, False, {}
 
 
 @pytest.mark.parametrize("limited_by", ["env", "trainer"])

@@ -1,4 +1,4 @@
-"""Ready-made recipes: a network, an optimizer and settings that work together."""
+"""The fast Atari recipe."""
 
 import dataclasses
 from typing import Any, Literal
@@ -11,12 +11,11 @@ from asyncrl._checks import real_number, whole_number
 from asyncrl._episodes import Player
 from asyncrl.agents import A3C
 from asyncrl.experiments import LinearInterpolationHook
+from asyncrl.initializers import _normal
 from asyncrl.nn import Branched, InputNormalization
 from asyncrl.optimizers import SharedAdam
 from asyncrl.policies import SoftmaxCategoricalHead
 from asyncrl.utils._random import derive_seed, last_seed
-
-__all__ = ["FastA3C"]
 
 _BACKGROUND_STEPS = 1000
 
@@ -102,14 +101,6 @@ class FastA3C:
             agent.beta = self.beta * remaining
 
         return [LinearInterpolationHook(steps, 1.0, 0.0, set_rates)]
-
-
-def _normal(layer: nn.Linear | nn.Conv2d, gain: float = 2**0.5) -> nn.Module:
-    """He et al. 2015's initialisation. A small gain starts a head near zero."""
-    nn.init.normal_(layer.weight, std=gain / layer.weight[0].numel() ** 0.5)
-    assert layer.bias is not None
-    nn.init.zeros_(layer.bias)
-    return layer
 
 
 def _background(env: gym.Env[Any, Any], n_actions: int) -> np.ndarray[Any, Any]:

@@ -1,0 +1,46 @@
+"""Compile or load kernels once, before workers fork. A toy will do, as none depends on a size."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from asyncrl._backends import rules
+from asyncrl._backends.acer import CompiledAcer
+from asyncrl._backends.actor_critic import CompiledActorCritic, CompiledGaussianActorCritic
+from asyncrl._backends.backend import Backend
+from asyncrl._backends.compiled import CompiledNetwork
+from asyncrl._backends.gradient_sum import GradientSum
+from asyncrl._backends.plan import Plan
+from asyncrl._kernels.acer import acer_gradient
+from asyncrl._kernels.actor_critic import actor_critic_gradient, choose_action
+from asyncrl._kernels.gaussian import gaussian_action, gaussian_gradient
+from asyncrl._kernels.optimizer import step_matrix
+from asyncrl.optimizers import SharedAdam
+
+
+def warm_up(backend: Backend, synchronous: bool) -> None:
+    with torch.random.fork_rng(devices=[]):
+        model = nn.Linear(1, 1)
+    optimizer, row = SharedAdam(model.parameters()), np.zeros((1, 1), np.float32)
+    taken = np.zeros((2, 1), np.float32)
+    choose_action(row, 0, 1, 0.5)
+    step_matrix(rules.make_rule(optimizer, optimizer.param_groups[0], 1, 1.0), *[row] * 5)
+    if backend.name != "compiled":
+        return
+    network = CompiledNetwork(Plan(model), optimizer, 1)
+    for dtype in (np.uint8, np.float32):
+        network.forward(np.ones(1, dtype))
+        network.output_grads[0][:] = 0
+        network.update(1, None)
+        if synchronous:
+            network.gradient_sum = GradientSum(model, GradientSum.make_total(model), 1)
+    if isinstance(backend, CompiledGaussianActorCritic):
+        pair = np.zeros((1, 2), np.float32)
+        gaussian_action(pair, 0, row[0], row[0], row[0])
+        gaussian_gradient(pair, row, row[0], row[0], (0.0, 0.0, 0.0), pair, row)
+    elif isinstance(backend, CompiledActorCritic):
+        actor_critic_gradient(row, 1, taken, (0.0, 0.0, 0.0), row, row)
+    elif isinstance(backend, CompiledAcer):
+        network.follow(network, 0)
+        settings = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, False
+        acer_gradient(row, row, row, row, taken, False, settings, row, row)

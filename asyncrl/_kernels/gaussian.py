@@ -1,0 +1,59 @@
+"""A Gaussian policy's action, and the closed-form gradient of its actor-critic loss.
+
+A row of `outputs` holds D means, and then D numbers whose softplus is the variance.
+"""
+
+import math
+
+import numpy as np
+
+from asyncrl._kernels.jit import Floats, inlined_kernel, kernel
+
+
+@kernel
+def gaussian_action(
+    outputs: Floats, t: int, noise: Floats, centre: Floats, radius: Floats
+) -> Floats:
+    """centre + radius * (mean + deviation * noise), all [D]. The env never gets a NaN."""
+    size = len(noise)
+    action = np.empty(size, np.float32)
+    for d in range(size):
+        unit = outputs[t, d] + math.sqrt(_softplus(outputs[t, size + d])) * noise[d]
+        action[d] = centre[d] + radius[d] * unit if math.isfinite(unit) else 0
+    return action
+
+
+@kernel
+def gaussian_gradient(
+    outputs: Floats,
+    noise: Floats,
+    radius: Floats,
+    advantages: Floats,
+    weights: tuple[float, float, float],
+    output_grads: Floats,
+    value_grads: Floats,
+) -> float:
+    """Differentiate `actor_critic_loss`, and return the mean entropy.
+
+    Args:
+        noise: [T, D], what `gaussian_action` was given.
+        weights: of the policy, entropy and value terms.
+        output_grads, value_grads: [>= T, C], filled, with zeros in the padding.
+    """
+    policy_weight, entropy_weight, value_weight = weights
+    (steps, size), total_entropy = noise.shape, 0.0
+    for t in range(steps):
+        output_grads[t], value_grads[t] = 0, 0
+        value_grads[t, 0] = -value_weight * advantages[t]
+        for d in range(size):
+            variance, push = _softplus(outputs[t, size + d]), policy_weight * advantages[t]
+            output_grads[t, d] = -push * noise[t, d] / math.sqrt(variance)
+            variance_grad = -(push * (noise[t, d] ** 2 - 1) + entropy_weight) / (2 * variance)
+            output_grads[t, size + d] = variance_grad / (1 + math.exp(-outputs[t, size + d]))
+            total_entropy += 0.5 * math.log(2 * math.pi * math.e * variance) + math.log(radius[d])
+    return total_entropy / steps
+
+
+@inlined_kernel
+def _softplus(x: float) -> float:
+    return max(x, 0.0) + math.log1p(math.exp(-abs(float(x))))

@@ -1,0 +1,52 @@
+"""What every way of training does around its run."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asyncrl._checks import import_extra
+from asyncrl._storage.folders import PathLike
+from asyncrl.experiments._job import Job
+from asyncrl.experiments._mirror import Mirror
+from asyncrl.experiments._run import Context, Run
+from asyncrl.experiments._run_folder import RunFolder
+from asyncrl.experiments._signals import Signals
+from asyncrl.experiments._starting_point import find_starting_point
+
+
+def launch(
+    make_run: Callable[[Context], Run],
+    job: Job,
+    outdir: PathLike,
+    logger: logging.Logger | None,
+    resume: bool,
+    resume_command: str | None,
+    mirror: str | None,
+    mirror_options: Mapping[str, Any] | None,
+) -> tuple[list[dict[str, float]], int | None]:
+    """Returns each evaluation's statistics, and the signal that stopped the run, if one did."""
+    logger, settings = logger or logging.getLogger("asyncrl.experiments"), job.settings
+    if settings.use_tensorboard:
+        import_extra("torch.utils.tensorboard", "tensorboard")
+    path, remote = Path(outdir).expanduser().absolute(), None
+    if mirror is not None:
+        remote = Mirror(mirror, mirror_options or {}, path, settings.keep_checkpoints, logger)
+    folder, signals = RunFolder(path, remote, logger), Signals()
+    hint = f"To go on: {resume_command}" if resume_command else "To go on, pass resume=True."
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(folder.unlock)
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # Idle threads spin, on cores that the workers need.
+        state = find_starting_point(job, folder, remote, resume, logger)
+        if state is None:
+            return [], None
+        if note := job.agent._prepare_for_workers(not job.in_process, settings.synchronous):
+            logger.info("%s", note)
+        cleanup.callback(job.agent._forget_rollout)
+        with signals, remote.uploading(signals) if remote else contextlib.nullcontext():
+            history = make_run(Context(job, folder, state, signals, hint, logger)).run()
+    return history, signals.stop

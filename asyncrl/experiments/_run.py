@@ -1,0 +1,129 @@
+"""The caller's side of a run, wherever its workers are: record, save, and end in good order."""
+
+import abc
+import logging
+import sys
+import time
+from typing import Any, NamedTuple
+
+from asyncrl.experiments import _messages as messages
+from asyncrl.experiments._board import RUNNING, Board
+from asyncrl.experiments._checkpoints import RunState
+from asyncrl.experiments._job import Job
+from asyncrl.experiments._profile import format_profile
+from asyncrl.experiments._recorder import Recorder
+from asyncrl.experiments._run_folder import RunFolder
+from asyncrl.experiments._signals import Signals
+from asyncrl.experiments._worker import Assignment
+from asyncrl.utils._random import derive_seed
+
+
+class Context(NamedTuple):
+    job: Job
+    folder: RunFolder
+    state: RunState
+    signals: Signals
+    resume_hint: str
+    logger: logging.Logger
+
+
+class Run(abc.ABC):
+    def __init__(self, context: Context) -> None:
+        self._job, self._folder, state, self._signals, self._resume_hint, self._logger = context
+        self._settings, self._first_step = self._job.settings, state.step
+        self._board = Board(self._settings, state.step, self._job.agent)
+        self._recorder = Recorder(self._job, self._board, self._folder, state, self._logger)
+        self._starts = [0] * self._settings.processes
+        self._profiles: dict[int, messages.Profiled] = {}
+        self._failure: Exception | None = None
+        self._has_begun = False
+
+    @abc.abstractmethod
+    def _train(self) -> None:
+        """Call `_begin` once the workers are ready, and `_tick` often. Leave none running."""
+
+    def run(self) -> list[dict[str, float]]:
+        """Returns the statistics of each evaluation."""
+        try:
+            self._train()
+        except Exception as error:
+            self._failure = self._failure or error
+        finally:
+            self._recorder.close()
+        if self._has_begun:
+            self._save_and_report()
+        if self._failure is not None:
+            raise self._failure
+        return self._recorder.history
+
+    def _assign(self, index: int, share: int = 1) -> Assignment:
+        """A worker's seed and replay, and one in `share` of the evaluations that nobody plays."""
+        pending = self._recorder.scoreboard.pending.values()
+        unplayed = [x for x in pending if x.result is None and x.worker in (None, index)][::share]
+        for evaluation in unplayed:
+            evaluation.worker = index
+        keys = self._settings.random_seeds[index], index, self._starts[index], self._first_step
+        self._starts[index] += 1
+        evaluations = {x.step: x.files for x in unplayed}
+        return Assignment(index, derive_seed(*keys), evaluations, self._folder.replay.files(index))
+
+    def _begin(self, ready: messages.Ready) -> None:
+        self._folder.claim()
+        self._recorder.begin(ready)
+        self._has_begun, self._board.phase[0] = True, RUNNING
+        self._last_checkpoint = time.monotonic()
+
+    def _handle(self, worker: int, message: Any) -> None:
+        match message:
+            case messages.Refused(reason):
+                self._failure = self._failure or ValueError(reason)
+            case messages.Profiled():
+                self._profiles[worker] = message
+            case _:
+                self._recorder.record(worker, message)
+
+    def _tick(self) -> None:
+        period = self._settings.checkpoint_seconds or float("inf")
+        if self._signals.save or time.monotonic() >= self._last_checkpoint + period:
+            asked, self._signals.save = self._signals.save, False
+            step = self._recorder.step
+            self._recorder.checkpoint(step, self._recorder.snapshot())
+            self._folder.flush(now=asked)
+            if asked:
+                outcome = self._folder.write_error or "saved"
+                self._logger.warning("Checkpoint at step %s: %s.", f"{step:,}", outcome)
+            self._last_checkpoint = time.monotonic()
+        self._folder.flush()
+        self._recorder.progress.update(self._recorder.step, self._recorder.best_score)
+
+    def _should_stop(self) -> bool:
+        return bool(self._signals.stop or self._failure or self._recorder.success)
+
+    def _save_and_report(self) -> None:
+        recorder, folder = self._recorder, self._folder
+        cut_short = bool(self._failure or self._signals.stop)
+        recorder.adopt_settings()
+        name = "successful"
+        if recorder.success is None:
+            try:
+                name = recorder.save_last("except" if cut_short else "finish")
+            except FloatingPointError as error:
+                self._failure, name = self._failure or error, ""
+        for index, profile in self._profiles.items():
+            folder.write_file(f"profile-{index}.out", profile.pstats)
+        folder.flush(now=True)
+        if self._profiles:
+            print(format_profile(list(self._profiles.values())), file=sys.stderr)
+        if name and folder.is_written(name):
+            level = logging.WARNING if cut_short else logging.INFO
+            hint = f" {self._resume_hint}" * cut_short
+            self._logger.log(level, "Saved %s.%s", folder.path / name, hint)
+        if error_now := folder.write_error:
+            problem = OSError(
+                error_now.errno,
+                f"Cannot write to {folder.path}: {error_now.strerror or error_now}. Earlier "
+                "checkpoints are intact, and agent.save can put the weights somewhere else.",
+            )
+            if cut_short:
+                self._logger.error("%s", problem.strerror)
+            self._failure = self._failure or (None if self._signals.stop else problem)

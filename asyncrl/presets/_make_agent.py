@@ -1,0 +1,104 @@
+"""An agent for any Gymnasium env, with a default network and settings for small tasks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+from torch import nn
+
+from asyncrl._checks import real_number, whole_number
+from asyncrl.agents import A3C, ACER, NStepQ, OneStepQ, OneStepSarsa
+from asyncrl.agents._fit import require_served
+from asyncrl.optimizers import SharedAdam
+from asyncrl.presets._features import Features
+from asyncrl.presets._networks import NetworkBuilder
+from asyncrl.replay_buffers import EpisodicReplayBuffer
+
+
+class _Recipe(NamedTuple):
+    agent: Callable[..., Any]
+    family: str
+    network: Callable[[NetworkBuilder], nn.Module]
+    settings: dict[str, Any]
+    for_box_actions: dict[str, Any] | None = None
+
+
+_POLICY = {"gamma": 0.99, "max_grad_norm": 40, "act_deterministically": True}
+_Q = {
+    "lr": 5e-4,
+    "t_max": 5,
+    "gamma": 0.99,
+    "max_grad_norm": 40,
+    "target_update_interval": 1000,
+    "final_exploration_steps": 100_000,
+}
+_RECIPES = {
+    "a3c": _Recipe(
+        *(A3C, "A3C", NetworkBuilder.actor_critic),
+        settings={**_POLICY, "lr": 1e-3, "t_max": 32, "gae_lambda": 0.9},
+        for_box_actions={"beta": 0.0, "gamma": 0.95},
+    ),
+    "acer": _Recipe(
+        *(ACER, "ACER", NetworkBuilder.acer),
+        settings={
+            **_POLICY,
+            "lr": 5e-4,
+            "t_max": 20,
+            "n_times_replay": 4,
+            "replay_start_size": 1000,
+        },
+        for_box_actions={"lr": 1e-3, "t_max": 50, "gamma": 0.95, "use_Q_opc": True, "beta": 0.0},
+    ),
+    "one-step-q": _Recipe(OneStepQ, "Q-learning", NetworkBuilder.q_function, _Q),
+    "one-step-sarsa": _Recipe(OneStepSarsa, "Q-learning", NetworkBuilder.q_function, _Q),
+    "n-step-q": _Recipe(NStepQ, "Q-learning", NetworkBuilder.q_function, _Q),
+}
+ALGORITHMS = tuple(_RECIPES)
+_REPLAY_STEPS = 50_000
+
+
+def make_agent(
+    algorithm: str,
+    env: gym.Env[Any, Any],
+    *,
+    lr: float | None = None,
+    hidden_sizes: Sequence[int] = (64, 64),
+    recurrent: bool = False,
+    normalize: bool = False,
+    **settings: Any,
+) -> Any:
+    """Build an agent, its network and a shared Adam from the env's spaces.
+
+    Args:
+        algorithm: One of `ALGORITHMS`.
+        lr: The learning rate. None: the algorithm's default.
+        hidden_sizes: The dense layers that read a vector. An image has layers of its own.
+        recurrent: Make the last hidden layer an LSTM. For A3C and ACER.
+        normalize: Standardise a vector's fields by running statistics, which workers share.
+        settings: For the agent's constructor, in place of the defaults.
+    """
+    if algorithm not in _RECIPES:
+        raise ValueError(f"algorithm is {algorithm!r}; use one of {', '.join(ALGORITHMS)}.")
+    recipe, actions = _RECIPES[algorithm], env.action_space
+    require_served(recipe.family, actions)
+    if recurrent and recipe.family == "Q-learning":
+        raise ValueError(f"{algorithm} has no recurrent form; use a3c or acer.")
+    sizes = [whole_number("A hidden size", size, 1, 2**16) for size in hidden_sizes]
+    features = Features(env.observation_space)
+    model = recipe.network(NetworkBuilder(features, actions, sizes, recurrent, normalize))
+
+    defaults = {**recipe.settings, "phi": features}
+    if isinstance(actions, gym.spaces.Box):
+        defaults |= recipe.for_box_actions or {}
+    if recipe.agent is ACER:
+        defaults["replay_buffer"] = EpisodicReplayBuffer(_REPLAY_STEPS)
+    if recurrent:
+        defaults["recurrent"] = True
+    default_lr = defaults.pop("lr")
+    optimizer = SharedAdam(
+        model.parameters(), lr=default_lr if lr is None else real_number("lr", lr)
+    )
+    agent = recipe.agent(model, optimizer, **{**defaults, **settings})
+    shape = {"hidden_sizes": sizes, "recurrent": bool(recurrent), "normalize": bool(normalize)}
+    agent._network_spec = {"name": algorithm, **shape}
+    return agent

@@ -1,0 +1,147 @@
+"""Default networks, built from an env's spaces."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from asyncrl import policies
+from asyncrl.initializers import _normal
+from asyncrl.nn import (
+    Branched,
+    ConcatObsAndAction,
+    InputNormalization,
+    RecurrentSequential,
+    RunningNormalization,
+)
+from asyncrl.presets._features import Features, channels_first
+from asyncrl.q_functions import DiscreteActionValueHead
+
+_IMAGE_WIDTH = 256
+_FIRST_VARIANCE_INPUT = -1.26  # Its softplus is 0.25: a deviation of half the radius.
+_SMALLEST_FOR_STRIDES = 36
+
+
+class NetworkBuilder:
+    """Images, and an LSTM, make one body that the heads share. Otherwise each has its own tower."""
+
+    def __init__(
+        self,
+        features: Features,
+        actions: Any,
+        hidden_sizes: Sequence[int],
+        recurrent: bool,
+        normalize: bool,
+    ) -> None:
+        self._actions, self._recurrent, self._sizes = actions, recurrent, list(hidden_sizes)
+        self._body: list[nn.Module] = []
+        self._width = features.vector_size
+        if features.images:
+            if normalize:
+                raise ValueError("normalize is for observations without images; leave it off.")
+            self._read_images(features)
+        elif normalize:
+            self._body.append(RunningNormalization(self._width))
+        if recurrent:
+            *below, size = self._sizes or [self._width]
+            self._body += self._tower(self._width, below, nn.Tanh)
+            self._body.append(nn.LSTM([self._width, *below][-1], size))
+            self._width, self._sizes = size, []
+
+    def actor_critic(self) -> nn.Module:
+        return self._model(Branched(self._policy(), self._head(1)))
+
+    def acer(self) -> nn.Module:
+        if isinstance(self._actions, spaces.Discrete):
+            return self._model(policies.ACERDiscreteActionHead(self._policy(), self._q_values()))
+        advantage = self._head(1, extra_inputs=spaces.flatdim(self._actions), activation=nn.ReLU)
+        parts = self._policy(), self._head(1, activation=nn.ReLU)
+        advantage.insert(0, ConcatObsAndAction())
+        return self._model(policies.ACERContinuousActionHead(*parts, advantage))
+
+    def q_function(self) -> nn.Module:
+        return self._model(self._q_values())
+
+    def _model(self, head: nn.Module) -> nn.Module:
+        return (RecurrentSequential if self._recurrent else nn.Sequential)(*self._body, head)
+
+    def _read_images(self, features: Features) -> None:
+        encoders = [_image_encoder(field.space) for field in features.images]
+        self._width += _IMAGE_WIDTH * len(encoders)
+        if features.vector_size:
+            encoders.append(nn.Sequential())
+        if len(encoders) == 1:
+            self._body, self._sizes = [*encoders[0]], []
+        else:
+            self._body = [_SideBySide(encoders)]
+
+    def _q_values(self) -> nn.Module:
+        head = self._head(int(self._actions.n), activation=nn.ReLU)
+        return head.append(DiscreteActionValueHead())
+
+    def _policy(self) -> nn.Module:
+        space, size = self._actions, spaces.flatdim(self._actions)
+        layers = self._head(size * (2 if isinstance(space, spaces.Box) else 1), gain=0.01)
+        if isinstance(space, spaces.Discrete):
+            return layers.append(policies.SoftmaxCategoricalHead())
+        if isinstance(space, spaces.MultiDiscrete):
+            return layers.append(policies.MultiCategoricalHead(space.nvec.flat))
+        if isinstance(space, spaces.MultiBinary):
+            return layers.append(policies.BernoulliHead())
+        centre, radius = _centre_and_radius(space.low.ravel(), space.high.ravel())
+        nn.init.constant_(layers[-1].get_parameter("bias")[size:], _FIRST_VARIANCE_INPUT)
+        head = policies.GaussianHeadWithDiagonalCovariance(centre=centre, radius=radius)
+        return layers.append(head)
+
+    def _head(
+        self, outputs: int, gain: float = 1.0, extra_inputs: int = 0, activation: type = nn.Tanh
+    ) -> nn.Sequential:
+        inputs = self._width + extra_inputs
+        # A function of the action needs a hidden layer, for the state to change its shape.
+        sizes = self._sizes or [self._width] * bool(extra_inputs)
+        last = _normal(nn.Linear([inputs, *sizes][-1], outputs), gain)
+        return nn.Sequential(*self._tower(inputs, sizes, activation), last)
+
+    @staticmethod
+    def _tower(inputs: int, sizes: list[int], activation: type) -> list[nn.Module]:
+        gain, layers = 1.0 if activation is nn.Tanh else 2**0.5, []
+        for size in sizes:
+            layers += [_normal(nn.Linear(inputs, size), gain), activation()]
+            inputs = size
+        return layers
+
+
+class _SideBySide(nn.Module):
+    """One encoder for each part of a tuple, and their outputs joined."""
+
+    def __init__(self, encoders: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.encoders = nn.ModuleList(encoders)
+
+    def forward(self, parts: tuple[Tensor, ...]) -> Tensor:
+        return torch.cat([f(x) for f, x in zip(self.encoders, parts, strict=True)], dim=1)
+
+
+def _image_encoder(space: Any) -> nn.Sequential:
+    """The convolutions of Mnih et al. 2016, or one of 3x3 for a small image."""
+    channels, *size = channels_first(space.low).shape
+    shapes = [(16, 8, 4), (32, 4, 2)] if min(size) >= _SMALLEST_FOR_STRIDES else [(16, 3, 1)]
+    _, radius = _centre_and_radius(0, max(-float(space.low.min()), float(space.high.max())))
+    layers: list[nn.Module] = [InputNormalization(0, 0.5 / radius)]
+    for filters, window, stride in shapes:
+        layers += [_normal(nn.Conv2d(channels, filters, window, stride)), nn.ReLU()]
+        channels, size = filters, [(n - window) // stride + 1 for n in size]
+    dense = _normal(nn.Linear(channels * math.prod(size), _IMAGE_WIDTH))
+    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+
+
+def _centre_and_radius(low: Any, high: Any) -> tuple[Any, Any]:
+    """0 and 1 where the bounds say nothing of the scale."""
+    low, high = np.asarray(low, np.float64), np.asarray(high, np.float64)
+    bounded = (low < high) & (np.maximum(abs(low), abs(high)) < 1e9)
+    low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+    return (low + high) / 2, (high - low) / 2

@@ -1,0 +1,108 @@
+"""What the Atari scripts share: the game, the network's body, and the call to train or play."""
+
+import argparse
+import logging
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from torch import nn
+
+from asyncrl import WorkerError, experiments, utils, wrappers
+from asyncrl.agents import Agent
+from asyncrl.wrappers.atari_wrappers import make_atari, wrap_deepmind
+
+Env = gym.Env[Any, Any]
+Recipe = Callable[[argparse.Namespace, Env], tuple[Agent, list[Any]]]  # An agent and its hooks.
+
+
+def scale_pixels(frames: Any) -> Any:
+    return np.multiply(frames, 1 / 255, dtype=np.float32)
+
+
+def he_initialised(*layers: nn.Module) -> tuple[nn.Module, ...]:
+    """Mnih et al. name no initialisation. From torch's small default, learning starts very late."""
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight)
+            nn.init.zeros_(layer.bias)
+    return layers
+
+
+def set_learning_rate(env: Env, agent: Any, value: float) -> None:
+    for group in agent.optimizer.param_groups:
+        group["lr"] = value
+
+
+def run(args: argparse.Namespace, recipe: Recipe) -> None:
+    logging.basicConfig(level=args.log_level, format="%(message)s")
+    utils.set_random_seed(args.seed)  # The trainer derives every worker's and env's seed from it.
+    outdir = args.resume or args.outdir
+    eval_steps, eval_games = vars(args).get("eval_n_steps"), vars(args).get("eval_n_runs")
+
+    def make_game(test: bool) -> Env:
+        game = make_atari(args.env, max_frames=args.max_frames)
+        return wrap_deepmind(game, episode_life=not test, clip_rewards=not test)
+
+    def make_env(index: int, test: bool) -> Env:
+        env = make_game(test)
+        if args.monitor:
+            env = wrappers.Monitor(env, outdir, mode="evaluation" if test else "training")
+        return wrappers.Render(env) if args.render else env
+
+    if args.monitor or args.render:
+        make_env(0, test=False).close()  # Fails now if an extra or a display is missing.
+    with make_game(test=False) as env:
+        agent, hooks = recipe(args, env)
+    if args.load:
+        agent.load(args.load)
+    agent.metadata["flags"] = vars(args)  # For --load and --resume.
+
+    if args.resume:
+        if not any(Path(outdir).glob("*.txt")):  # A new run, whose flags a later resume needs.
+            experiments.prepare_output_dir(args, exp_id=outdir, make_backup=False)
+    elif args.monitor or not args.demo:
+        outdir = experiments.prepare_output_dir(args, args.outdir)
+        print(f"Output files are saved in {outdir}", flush=True)
+
+    if args.demo:
+        with make_env(0, test=True) as env:
+            stats = experiments.eval_performance(env, agent, eval_steps, eval_games)
+        scores = " ".join(f"{name}: {stats[name]}" for name in ("mean", "median", "stdev"))
+        print(f"n_runs: {eval_games}" if eval_games else f"n_steps: {eval_steps}", scores)
+        return
+
+    experiments.train_agent_async(
+        outdir,
+        args.processes,
+        make_env,
+        agent=agent,
+        steps=args.steps,
+        global_step_hooks=hooks,
+        envs_per_worker=args.envs_per_worker,
+        synchronous=args.synchronous,
+        eval_interval=args.eval_interval,
+        eval_n_steps=eval_steps,
+        eval_n_episodes=eval_games,
+        profile=args.profile,
+        use_tensorboard=args.tensorboard,
+        resume=bool(args.resume),
+        resume_command=shlex.join([sys.executable, sys.argv[0], "--resume", outdir]),
+        checkpoint_seconds=args.checkpoint_seconds,
+        max_restarts=args.max_restarts,
+        mirror=args.mirror,
+    )
+
+
+def exit_cleanly(main: Callable[[], None]) -> None:
+    """Show bad input and failures as a message, not as a traceback."""
+    try:
+        main()
+    except (ValueError, ImportError, OSError, WorkerError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
