@@ -31,6 +31,7 @@ setup(
         "torch>=2.13",
     ],
     extras_require={
+        "mujoco": ["gymnasium[mujoco]"],
         "render": ["pygame-ce>=2.5"],
         "s3": ["s3fs>=2025.1"],
         "tensorboard": ["tensorboard>=2.18"],

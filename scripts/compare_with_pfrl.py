@@ -1,6 +1,7 @@
 """Check that asyncrl and PFRL 0.4.0 make the same updates from the same rollouts.
 
-Run `scripts/bench` once to install PFRL, then `scripts/run scripts/compare_with_pfrl.py`.
+Run `scripts/bench --help` once to install PFRL, then `scripts/run scripts/compare_with_pfrl.py`.
+Both get the same weights, actions and replayed windows.
 """
 
 import json
@@ -15,69 +16,150 @@ import torch
 from torch import nn
 
 PEER_PYTHON = Path(__file__).parents[1] / ".venv-peers/bin/python"
-OPTIONS = [{}, {"keep_loss_scale_same": True}, {"normalize_grad_by_t_max": True, "beta": 0.1}]
+TIGHT = {"trust_region_delta": 0.02, "truncation_threshold": 1}  # So that both come into play.
+CASES: list[tuple[str, dict[str, Any]]] = [
+    ("A3C", {}),
+    ("A3C", {"keep_loss_scale_same": True}),
+    ("A3C", {"normalize_grad_by_t_max": True, "beta": 0.1}),
+    ("A3C", {"recurrent": True}),
+    ("A3C Gaussian", {}),
+    ("ACER", {}),
+    ("ACER", TIGHT),
+    ("ACER", {**TIGHT, "recurrent": True, "use_Q_opc": True}),
+    ("ACER", {"use_trust_region": False, "truncation_threshold": None}),
+    ("ACER Gaussian", TIGHT),
+    ("ACER Gaussian", {"use_Q_opc": True, "normalize_loss_by_steps": False}),
+]
 
 
-def make_agent(library: Any, **options: Any) -> Any:
-    policy = nn.Sequential(nn.Linear(256, 4), library.policies.SoftmaxCategoricalHead())
-    model = nn.Sequential(
-        *(nn.Conv2d(4, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU(), nn.Flatten()),
-        *(nn.Linear(2592, 256), nn.ReLU(), library.nn.Branched(policy, nn.Linear(256, 1))),
-    )
+def make_agent(library: Any, kind: str, **options: Any) -> Any:
+    def head(outputs: int, *more: nn.Module) -> nn.Module:
+        return nn.Sequential(nn.Linear(256, outputs), *more)
+
+    acer, policies = library.agents.acer, library.policies
+    if kind.endswith("Gaussian"):
+        pi = head(4, policies.GaussianHeadWithDiagonalCovariance())
+    else:
+        pi = head(4, policies.SoftmaxCategoricalHead())
+    if kind.startswith("A3C"):
+        last = library.nn.Branched(pi, head(1))
+    elif kind == "ACER":
+        last = acer.ACERDiscreteActionHead(
+            pi, head(4, library.q_functions.DiscreteActionValueHead())
+        )
+    else:
+        advantage = nn.Sequential(library.nn.ConcatObsAndAction(), nn.Linear(258, 1))
+        last = acer.ACERContinuousActionHead(pi, head(1), advantage)
+    body = nn.Conv2d(4, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU(), nn.Flatten()
+    layers = [*body, nn.Linear(2592, 256), nn.ReLU()]
+    if options.get("recurrent"):
+        model = library.nn.RecurrentSequential(*layers, nn.LSTM(256, 256), last)
+    else:
+        model = nn.Sequential(*layers, last)
     optimizer = library.optimizers.SharedRMSpropEpsInsideSqrt(model.parameters(), 7e-4, 0.99, 0.1)
     for tensor in [*model.parameters(), *(x["square_avg"] for x in optimizer.state.values())]:
         tensor.share_memory_()
-    return library.agents.A3C(model, optimizer, 5, 0.99, max_grad_norm=40, **options)
+    if kind.startswith("A3C"):
+        return library.agents.A3C(model, optimizer, 5, 0.99, max_grad_norm=40, **options)
+    replay = {"n_times_replay": 2, "replay_start_size": 10, "max_grad_norm": 40}
+    buffer = library.replay_buffers.EpisodicReplayBuffer(1000)
+    return acer.ACER(model, optimizer, 5, 0.99, buffer, **replay, **options)
 
 
-def play(agent: Any) -> list[int]:
+def play(agent: Any) -> list[Any]:
     rng = np.random.default_rng(0)
-    frames, actions = rng.random((61, 4, 84, 84), np.float32), []
-    for t in range(60):
-        actions.append(int(agent.act(frames[t])))
+    frames, actions = rng.random((41, 4, 84, 84), np.float32), []
+    for t in range(40):
+        actions.append(np.asarray(agent.act(frames[t])).tolist())
         agent.observe(frames[t + 1], float(rng.integers(-1, 2)), t % 17 == 16, t % 13 == 12)
     return actions
 
 
-def replay_in_pfrl(folder: Path) -> None:
+def fixed_sample(normal: Any, *_: Any) -> torch.Tensor:
+    """Stands in for the samples that ACER draws inside its update."""
+    return (normal.loc + 0.7 * normal.scale).detach()
+
+
+def run_pfrl(folder: Path) -> None:
     import pfrl
 
-    options, actions = json.loads((folder / "rollouts.json").read_text())
-    agent = make_agent(pfrl, **options)
-    for model in (agent.model, agent.shared_model):
-        model.load_state_dict(torch.load(folder / "before/model.pt"))
-    torch.distributions.Categorical.sample = lambda *_: torch.tensor([actions.pop(0)])
-    play(agent)
-    agent.save(folder / "pfrl")
+    for case in sorted(folder.iterdir()):
+        kind, options, actions, windows = json.loads((case / "rollouts.json").read_text())
+        agent = make_agent(pfrl, kind, **options)
+        for name in ("model", "shared_model", "shared_average_model"):
+            if hasattr(agent, name):
+                getattr(agent, name).load_state_dict(torch.load(case / "before/model.pt"))
+        repeat_choices(agent, actions, windows)
+        play(agent)
+        agent.save(case / "pfrl")
 
 
-def compare(backend: str, options: dict[str, Any], folder: Path) -> float:
-    """The distance between the two results, as a share of how far the weights moved."""
+def repeat_choices(agent: Any, actions: list[Any], windows: list[list[int]]) -> None:
+    """Make a PFRL agent take these actions, and replay these windows."""
+    kinds = torch.distributions.Categorical, torch.distributions.Normal
+    act = agent.act
+
+    def act_as_told(obs: Any) -> Any:
+        for kind in kinds:
+            kind.sample = lambda *_: torch.tensor([actions.pop(0)])
+        action = act(obs)
+        kinds[1].sample = fixed_sample
+        return action
+
+    def sample_episodes(*_: Any) -> list[Any]:
+        episode, start, stop = windows.pop(0)
+        return [[step[0] for step in agent.replay_buffer.episodic_memory[episode][start:stop]]]
+
+    agent.act = act_as_told
+    if hasattr(agent, "replay_buffer"):
+        agent.replay_buffer.sample_episodes = sample_episodes
+
+
+def run_asyncrl(case: Path, kind: str, options: dict[str, Any], backend: str) -> Any:
     import asyncrl
 
-    def weights() -> torch.Tensor:
-        return torch.cat([p.detach().flatten() for p in agent.model.parameters()])
+    def sample_window(max_len: int) -> Any:
+        episodes = agent.replay_buffer._episodes
+        episode = int(np.random.randint(len(episodes)))
+        start = int(np.random.randint(len(episodes[episode])))
+        windows.append([episode, start, min(start + max_len, len(episodes[episode]))])
+        return episodes[episode].window(*windows[-1][1:])
 
     asyncrl.utils.set_random_seed(0)
-    agent = make_agent(asyncrl, backend=backend, **options)
-    agent.save(folder / "before")
-    before = weights()
-    (folder / "rollouts.json").write_text(json.dumps([options, play(agent)]))
-    ours = weights()
+    agent, windows = make_agent(asyncrl, kind, backend=backend, **options), []
+    if kind.startswith("ACER"):
+        agent.replay_buffer._sample_window = sample_window
+    agent.save(case / "before")
+    (case / "rollouts.json").write_text(json.dumps([kind, options, play(agent), windows]))
+    return agent
+
+
+def main(folder: Path) -> None:
+    """Prints the distance between the two results, as a share of how far the weights moved."""
+    torch.distributions.Normal.sample = fixed_sample
+    runs = []
+    for kind, options in CASES:
+        for backend in ["torch"] if kind == "ACER Gaussian" else ["compiled", "torch"]:
+            case = folder / str(len(runs))
+            runs.append((f"{kind} {options}", case, run_asyncrl(case, kind, options, backend)))
     subprocess.run([PEER_PYTHON, __file__, folder], check=True)
-    agent.load(folder / "pfrl")
-    return float((weights() - ours).norm() / (ours - before).norm())
-
-
-def main() -> None:
-    worst = 0.0
-    for backend in ("compiled", "torch"):
-        for options in OPTIONS:
-            with tempfile.TemporaryDirectory() as folder:
-                worst = max(worst, error := compare(backend, options, Path(folder)))
-            print(f"{backend} {options}: relative difference {error:.1e}")
-    sys.exit(0 if worst < 1e-3 else "The updates differ.")
+    errors = []
+    for label, case, agent in runs:
+        weights = []
+        for save in (None, "before", "pfrl"):
+            if save:
+                agent.load(case / save)
+            weights.append(torch.cat([p.detach().flatten() for p in agent.model.parameters()]))
+        ours, before, theirs = weights
+        errors.append(float((theirs - ours).norm() / (ours - before).norm()))
+        print(f"{errors[-1]:.1e}  {agent.backend:8}  {label}")
+    sys.exit(0 if all(error < 1e-3 for error in errors) else "The updates differ.")
 
 
 if __name__ == "__main__":
-    replay_in_pfrl(Path(sys.argv[1])) if len(sys.argv) > 1 else main()
+    torch.set_num_threads(1)
+    if len(sys.argv) > 1:
+        run_pfrl(Path(sys.argv[1]))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            main(Path(scratch))

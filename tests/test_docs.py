@@ -2,11 +2,14 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_first_program_learns(tmp_path, monkeypatch, capsys):
-    program = re.search(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.S)[1]
+@pytest.mark.parametrize("page", ["training.md", "agents.md"])
+def test_the_first_program_learns(tmp_path, monkeypatch, capsys, page):
+    program = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
     (tmp_path / "first.py").write_text(program)
     monkeypatch.chdir(tmp_path)
     runpy.run_path("first.py", run_name="__main__")

@@ -25,7 +25,11 @@ from asyncrl._kernels.actor_critic import actor_critic_gradient, choose_action
 from asyncrl._kernels.gaussian import gaussian_action, gaussian_gradient
 from asyncrl._kernels.jit import Floats
 from asyncrl._losses.actor_critic import LossWeights
-from asyncrl.policies import GaussianHeadWithDiagonalCovariance, SoftmaxCategoricalHead
+from asyncrl.policies import (
+    BoundedGaussianHead,
+    GaussianHeadWithDiagonalCovariance,
+    SoftmaxCategoricalHead,
+)
 
 
 class ActorCritic(Backend):
@@ -53,6 +57,7 @@ def compile_actor_critic(agent: Parts) -> "CompiledActorCritic":
     plan = Plan(agent.model)
     for head, backend in [
         (SoftmaxCategoricalHead, CompiledActorCritic),
+        (BoundedGaussianHead, CompiledGaussianActorCritic),
         (GaussianHeadWithDiagonalCovariance, CompiledGaussianActorCritic),
     ]:
         if plan.has_outputs(head, None) and plan.layer(plan.outputs[1]).channels == 1:
@@ -94,26 +99,28 @@ class CompiledActorCritic(CompiledBackend, ActorCritic):
 
 class CompiledGaussianActorCritic(CompiledActorCritic):
     def __init__(self, agent: Parts, plan: Plan) -> None:
-        head, (size, is_odd) = plan.outputs[0].head, divmod(plan.layer(plan.outputs[0]).channels, 2)
-        if is_odd or any(x.shape not in [(), (1,), (size,)] for x in head.buffers()):
+        head, width = plan.outputs[0].head, plan.layer(plan.outputs[0]).channels
+        if type(head) is not BoundedGaussianHead:
+            head = BoundedGaussianHead([-np.inf] * (width // 2), np.inf, min_variance=0)
+        self._constants, self._size = head.constants.numpy(), head.constants.shape[1]
+        if width != 2 * self._size:
             raise NotCompilableError("the Gaussian head does not fit its input")
         super().__init__(agent, plan)
-        self._centre, self._radius = (x.expand(size).numpy().copy() for x in head.buffers())
 
     def act(self, obs: Any) -> Any:
         t = self.network.forward(self._phi(obs))
-        self._draws.append(normal_noise(len(self._centre)))
+        self._draws.append(normal_noise(self._size))
         return self._action(t, self._draws[-1])
 
     def play(self, obs: Any, deterministic: bool) -> Any:
-        noise = np.zeros_like(self._centre) if deterministic else normal_noise(len(self._centre))
+        noise = np.zeros(self._size, np.float32) if deterministic else normal_noise(self._size)
         return self._action(self.network.play(self._phi(obs)), noise)
 
     def _action(self, t: int, noise: Floats) -> Floats:
-        return gaussian_action(self.network.outputs[0], t, noise, self._centre, self._radius)
+        return gaussian_action(self.network.outputs[0], t, noise, self._constants)
 
     def _differentiate(self, advantages: list[float], weights: tuple[float, float, float]) -> float:
-        known = np.array(self._draws), self._radius, np.array(advantages, np.float32), weights
+        known = np.array(self._draws), self._constants, np.array(advantages, np.float32), weights
         return gaussian_gradient(self.network.outputs[0], *known, *self.network.output_grads)
 
 

@@ -14,6 +14,7 @@ from asyncrl._memory.flat import Slot
 from asyncrl.nn import Branched, InputNormalization, RecurrentSequential, RunningNormalization
 from asyncrl.policies import (
     ACERDiscreteActionHead,
+    BoundedGaussianHead,
     GaussianHeadWithDiagonalCovariance,
     SoftmaxCategoricalHead,
 )
@@ -136,7 +137,11 @@ class Plan:
         if kind is nn.Identity:
             return value
         is_gaussian = kind is GaussianHeadWithDiagonalCovariance and module.var_func is softplus
-        if is_gaussian or kind in (SoftmaxCategoricalHead, DiscreteActionValueHead):
+        if is_gaussian or kind in (
+            SoftmaxCategoricalHead,
+            BoundedGaussianHead,
+            DiscreteActionValueHead,
+        ):
             return value._replace(head=module)
         if type(module) is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
             return value._replace(flat=True)

@@ -35,9 +35,9 @@ def warm_up(backend: Backend, synchronous: bool) -> None:
         if synchronous:
             network.gradient_sum = GradientSum(model, GradientSum.make_total(model), 1)
     if isinstance(backend, CompiledGaussianActorCritic):
-        pair = np.zeros((1, 2), np.float32)
-        gaussian_action(pair, 0, row[0], row[0], row[0])
-        gaussian_gradient(pair, row, row[0], row[0], (0.0, 0.0, 0.0), pair, row)
+        pair, constants = np.zeros((1, 2), np.float32), np.ones((4, 1), np.float32)
+        gaussian_action(pair, 0, row[0], constants)
+        gaussian_gradient(pair, row, constants, row[0], (0.0, 0.0, 0.0), pair, row)
     elif isinstance(backend, CompiledActorCritic):
         actor_critic_gradient(row, 1, taken, (0.0, 0.0, 0.0), row, row)
     elif isinstance(backend, CompiledAcer):

@@ -1,6 +1,7 @@
 """A Gaussian policy's action, and the closed-form gradient of its actor-critic loss.
 
-A row of `outputs` holds D means, and then D numbers whose softplus is the variance.
+A row of `outputs` holds D numbers for the means and D for the variances. `constants` is
+[4, D], as in `BoundedGaussianHead`.
 """
 
 import math
@@ -11,15 +12,15 @@ from asyncrl._kernels.jit import Floats, inlined_kernel, kernel
 
 
 @kernel
-def gaussian_action(
-    outputs: Floats, t: int, noise: Floats, centre: Floats, radius: Floats
-) -> Floats:
-    """centre + radius * (mean + deviation * noise), all [D]. The env never gets a NaN."""
+def gaussian_action(outputs: Floats, t: int, noise: Floats, constants: Floats) -> Floats:
+    """The mean plus `noise` [D] deviations. The env never gets a NaN."""
     size = len(noise)
     action = np.empty(size, np.float32)
     for d in range(size):
-        unit = outputs[t, d] + math.sqrt(_softplus(outputs[t, size + d])) * noise[d]
-        action[d] = centre[d] + radius[d] * unit if math.isfinite(unit) else 0
+        centre, unit, bounded, floor = constants[:, d]
+        mean = math.tanh(outputs[t, d]) if bounded else outputs[t, d]
+        value = mean + math.sqrt(_softplus(outputs[t, size + d]) + floor) * noise[d]
+        action[d] = centre + unit * value if math.isfinite(value) else 0
     return action
 
 
@@ -27,7 +28,7 @@ def gaussian_action(
 def gaussian_gradient(
     outputs: Floats,
     noise: Floats,
-    radius: Floats,
+    constants: Floats,
     advantages: Floats,
     weights: tuple[float, float, float],
     output_grads: Floats,
@@ -46,11 +47,13 @@ def gaussian_gradient(
         output_grads[t], value_grads[t] = 0, 0
         value_grads[t, 0] = -value_weight * advantages[t]
         for d in range(size):
-            variance, push = _softplus(outputs[t, size + d]), policy_weight * advantages[t]
-            output_grads[t, d] = -push * noise[t, d] / math.sqrt(variance)
+            _, unit, bounded, floor = constants[:, d]
+            variance, push = _softplus(outputs[t, size + d]) + floor, policy_weight * advantages[t]
+            slope = 1 - bounded * math.tanh(outputs[t, d]) ** 2
+            output_grads[t, d] = -push * slope * noise[t, d] / math.sqrt(variance)
             variance_grad = -(push * (noise[t, d] ** 2 - 1) + entropy_weight) / (2 * variance)
             output_grads[t, size + d] = variance_grad / (1 + math.exp(-outputs[t, size + d]))
-            total_entropy += 0.5 * math.log(2 * math.pi * math.e * variance) + math.log(radius[d])
+            total_entropy += 0.5 * math.log(2 * math.pi * math.e * variance) + math.log(unit)
     return total_entropy / steps
 
 

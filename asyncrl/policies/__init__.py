@@ -2,6 +2,7 @@
 
 from asyncrl.policies._acer import ACERContinuousActionHead, ACERDiscreteActionHead
 from asyncrl.policies._gaussian import (
+    BoundedGaussianHead,
     GaussianHeadWithDiagonalCovariance,
     GaussianHeadWithFixedCovariance,
     GaussianHeadWithStateIndependentCovariance,
@@ -12,6 +13,7 @@ __all__ = [
     "ACERContinuousActionHead",
     "ACERDiscreteActionHead",
     "BernoulliHead",
+    "BoundedGaussianHead",
     "GaussianHeadWithDiagonalCovariance",
     "GaussianHeadWithFixedCovariance",
     "GaussianHeadWithStateIndependentCovariance",

@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
 from torch.nn.functional import softplus
+
+from asyncrl._checks import real_number
+
+_NO_BOUND = 1e9  # Some envs give the largest float in place of infinity.
 
 
 class GaussianHeadWithStateIndependentCovariance(nn.Module):
@@ -36,36 +41,41 @@ class GaussianHeadWithStateIndependentCovariance(nn.Module):
 
 
 class GaussianHeadWithDiagonalCovariance(nn.Module):
-    """[B, 2 D] to a distribution: the means, then what `var_func` makes into variances.
+    """[B, 2 D] to a distribution: the means, then what `var_func` makes into variances."""
 
-    This is the head of Mnih et al. 2016, and the one that A3C's compiled backend runs.
-
-    Args:
-        centre, radius: Numbers or [D]. The distribution is scaled by `radius` and moved to
-            `centre`, so that means of -1 to 1 can span the env's bounds. They are not saved.
-    """
-
-    centre: Tensor
-    radius: Tensor
-
-    def __init__(
-        self,
-        var_func: Callable[[Tensor], Tensor] = softplus,
-        *,
-        centre: ArrayLike = 0,
-        radius: ArrayLike = 1,
-    ) -> None:
+    def __init__(self, var_func: Callable[[Tensor], Tensor] = softplus) -> None:
         super().__init__()
         self.var_func = var_func
-        for name, value in [("centre", centre), ("radius", radius)]:
-            self.register_buffer(name, torch.as_tensor(value).float().clone(), persistent=False)
-        if not (self.radius > 0).all():
-            raise ValueError(f"radius is {radius!r}; use positive numbers.")
 
     def forward(self, mean_and_var: Tensor) -> Distribution:
         mean, var_input = mean_and_var.chunk(2, dim=1)
-        scale = self.radius * self.var_func(var_input).sqrt()
-        return _gaussian(self.centre + self.radius * mean, scale)
+        return _gaussian(mean, self.var_func(var_input).sqrt())
+
+
+class BoundedGaussianHead(nn.Module):
+    """[B, 2 D] to a distribution whose mean stays within an action space's bounds.
+
+    Beyond them all actions are clipped alike, so a mean that strayed there would stop learning.
+    In units of half the range, the mean is tanh(first half), and the variance is
+    softplus(second half) + `min_variance`. An unbounded dimension has no tanh, and a unit of 1.
+    """
+
+    constants: Tensor  # [4, D]: the centre, the unit, 1 where tanh applies, and min_variance
+
+    def __init__(self, low: ArrayLike, high: ArrayLike, min_variance: float = 1e-3) -> None:
+        super().__init__()
+        lows, highs = (np.asarray(x, np.float64).ravel() for x in (low, high))
+        bounded = (lows < highs) & (np.maximum(abs(lows), abs(highs)) < _NO_BOUND)
+        lows, highs = np.where(bounded, lows, -1), np.where(bounded, highs, 1)
+        floor = np.full_like(lows, real_number("min_variance", min_variance))
+        rows = np.array([(lows + highs) / 2, (highs - lows) / 2, bounded, floor], np.float32)
+        self.register_buffer("constants", torch.from_numpy(rows), persistent=False)
+
+    def forward(self, mean_and_var: Tensor) -> Distribution:
+        centre, unit, bounded, floor = self.constants
+        mean, var_input = mean_and_var.chunk(2, dim=1)
+        mean = mean.lerp(mean.tanh(), bounded)
+        return _gaussian(centre + unit * mean, unit * (softplus(var_input) + floor).sqrt())
 
 
 class GaussianHeadWithFixedCovariance(nn.Module):

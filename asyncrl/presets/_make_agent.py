@@ -24,31 +24,16 @@ class _Recipe(NamedTuple):
 
 
 _POLICY = {"gamma": 0.99, "max_grad_norm": 40, "act_deterministically": True}
-_Q = {
-    "lr": 5e-4,
-    "t_max": 5,
-    "gamma": 0.99,
-    "max_grad_norm": 40,
-    "target_update_interval": 1000,
-    "final_exploration_steps": 100_000,
-}
+_A3C = {**_POLICY, "lr": 1e-3, "t_max": 32, "gae_lambda": 0.9}
+_A3C_FOR_BOX = {"t_max": 16, "gamma": 0.9, "gae_lambda": 0.0, "beta": 0.1}
+_ACER = {**_POLICY, "lr": 2e-4, "t_max": 20, "beta": 0.05}
+_ACER |= {"n_times_replay": 4, "replay_start_size": 1000}
+_ACER_FOR_BOX = {"lr": 1e-3, "gamma": 0.9, "beta": 0.0, "use_Q_opc": True}
+_Q = {"lr": 5e-4, "t_max": 5, "gamma": 0.99, "max_grad_norm": 40}
+_Q |= {"target_update_interval": 1000, "final_exploration_steps": 100_000}
 _RECIPES = {
-    "a3c": _Recipe(
-        *(A3C, "A3C", NetworkBuilder.actor_critic),
-        settings={**_POLICY, "lr": 1e-3, "t_max": 32, "gae_lambda": 0.9},
-        for_box_actions={"beta": 0.0, "gamma": 0.95},
-    ),
-    "acer": _Recipe(
-        *(ACER, "ACER", NetworkBuilder.acer),
-        settings={
-            **_POLICY,
-            "lr": 5e-4,
-            "t_max": 20,
-            "n_times_replay": 4,
-            "replay_start_size": 1000,
-        },
-        for_box_actions={"lr": 1e-3, "t_max": 50, "gamma": 0.95, "use_Q_opc": True, "beta": 0.0},
-    ),
+    "a3c": _Recipe(A3C, "A3C", NetworkBuilder.actor_critic, _A3C, _A3C_FOR_BOX),
+    "acer": _Recipe(ACER, "ACER", NetworkBuilder.acer, _ACER, _ACER_FOR_BOX),
     "one-step-q": _Recipe(OneStepQ, "Q-learning", NetworkBuilder.q_function, _Q),
     "one-step-sarsa": _Recipe(OneStepSarsa, "Q-learning", NetworkBuilder.q_function, _Q),
     "n-step-q": _Recipe(NStepQ, "Q-learning", NetworkBuilder.q_function, _Q),

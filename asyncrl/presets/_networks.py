@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -22,7 +21,7 @@ from asyncrl.presets._features import Features, channels_first
 from asyncrl.q_functions import DiscreteActionValueHead
 
 _IMAGE_WIDTH = 256
-_FIRST_VARIANCE_INPUT = -1.26  # Its softplus is 0.25: a deviation of half the radius.
+_FIRST_VARIANCE_INPUT = -1.26  # Its softplus is 0.25: a deviation of a quarter of the range.
 _SMALLEST_FOR_STRIDES = 36
 
 
@@ -53,7 +52,7 @@ class NetworkBuilder:
             self._width, self._sizes = size, []
 
     def actor_critic(self) -> nn.Module:
-        return self._model(Branched(self._policy(), self._head(1)))
+        return self._model(Branched(self._policy(), self._head(1, activation=nn.ReLU)))
 
     def acer(self) -> nn.Module:
         if isinstance(self._actions, spaces.Discrete):
@@ -80,7 +79,7 @@ class NetworkBuilder:
             self._body = [_SideBySide(encoders)]
 
     def _q_values(self) -> nn.Module:
-        head = self._head(int(self._actions.n), activation=nn.ReLU)
+        head = self._head(int(self._actions.n))
         return head.append(DiscreteActionValueHead())
 
     def _policy(self) -> nn.Module:
@@ -92,10 +91,8 @@ class NetworkBuilder:
             return layers.append(policies.MultiCategoricalHead(space.nvec.flat))
         if isinstance(space, spaces.MultiBinary):
             return layers.append(policies.BernoulliHead())
-        centre, radius = _centre_and_radius(space.low.ravel(), space.high.ravel())
         nn.init.constant_(layers[-1].get_parameter("bias")[size:], _FIRST_VARIANCE_INPUT)
-        head = policies.GaussianHeadWithDiagonalCovariance(centre=centre, radius=radius)
-        return layers.append(head)
+        return layers.append(policies.BoundedGaussianHead(space.low, space.high))
 
     def _head(
         self, outputs: int, gain: float = 1.0, extra_inputs: int = 0, activation: type = nn.Tanh
@@ -130,18 +127,10 @@ def _image_encoder(space: Any) -> nn.Sequential:
     """The convolutions of Mnih et al. 2016, or one of 3x3 for a small image."""
     channels, *size = channels_first(space.low).shape
     shapes = [(16, 8, 4), (32, 4, 2)] if min(size) >= _SMALLEST_FOR_STRIDES else [(16, 3, 1)]
-    _, radius = _centre_and_radius(0, max(-float(space.low.min()), float(space.high.max())))
-    layers: list[nn.Module] = [InputNormalization(0, 0.5 / radius)]
+    largest = max(-float(space.low.min()), float(space.high.max()))
+    layers: list[nn.Module] = [InputNormalization(0, 1 / largest if 0 < largest < 1e9 else 1)]
     for filters, window, stride in shapes:
         layers += [_normal(nn.Conv2d(channels, filters, window, stride)), nn.ReLU()]
         channels, size = filters, [(n - window) // stride + 1 for n in size]
     dense = _normal(nn.Linear(channels * math.prod(size), _IMAGE_WIDTH))
     return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
-
-
-def _centre_and_radius(low: Any, high: Any) -> tuple[Any, Any]:
-    """0 and 1 where the bounds say nothing of the scale."""
-    low, high = np.asarray(low, np.float64), np.asarray(high, np.float64)
-    bounded = (low < high) & (np.maximum(abs(low), abs(high)) < 1e9)
-    low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
-    return (low + high) / 2, (high - low) / 2

@@ -7,8 +7,10 @@ train.py a3c --env CartPole-v1 --demo --load results/RUN
 
 import argparse
 import logging
+import os
 import shlex
 import sys
+from datetime import datetime
 from typing import Any
 
 import gymnasium as gym
@@ -37,6 +39,7 @@ def read_flags() -> argparse.Namespace:
     add("--eval-interval", type=count, default=10_000, help="(default: %(default)s)")
     add("--eval-n-runs", type=count, default=20, help="(default: %(default)s)")
     add("--lr", type=float, help="(default: the algorithm's own)")
+    add("--gamma", type=float, help="the discount (default: 0.99, or 0.9 for Box actions)")
     add("--use-lstm", action="store_true", help="give the agent memory")
     add("--normalize", action="store_true", help="standardise observations as they come")
     add("--seed", type=int, default=0)
@@ -56,8 +59,10 @@ def main() -> None:
         return gym.make(args.env)
 
     env = make_env(0, test=False)
-    network = {"recurrent": args.use_lstm, "normalize": args.normalize}
-    agent = presets.make_agent(args.algorithm, env, lr=args.lr, **network)
+    settings = {"lr": args.lr, "recurrent": args.use_lstm, "normalize": args.normalize}
+    if args.gamma is not None:
+        settings["gamma"] = args.gamma
+    agent = presets.make_agent(args.algorithm, env, **settings)
     if args.load:
         agent.load(args.load)
     if args.demo:
@@ -66,8 +71,7 @@ def main() -> None:
         print(f"n_runs: {args.eval_n_runs} {scores}")
         return
 
-    outdir = args.resume or experiments.prepare_output_dir(args, args.outdir)
-    print(f"Output files are saved in {outdir}", flush=True)
+    outdir = args.resume or os.path.join(args.outdir, f"{datetime.now():%Y%m%dT%H%M%S.%f}")
     target = env.spec.reward_threshold if args.successful_score is None else args.successful_score
     again = [sys.executable, *sys.argv, *([] if args.resume else ["--resume", outdir])]
     options = {

@@ -5,22 +5,17 @@ but stepping the env, the agent and the hooks is charged to the guards, this scr
 included, which makes it an upper bound.
 """
 
-import argparse
 import multiprocessing
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
+
+from main_job import make_agent_and_hooks, make_env
 
 from asyncrl._episodes import Player
 from asyncrl.experiments import train_agent_async
 from asyncrl.experiments._shared_settings import SettingsView
-from asyncrl.wrappers.atari_wrappers import make_atari, wrap_deepmind
-
-sys.path.insert(0, str(Path(__file__).parents[2] / "examples/atari"))
-from train_a3c import paper_recipe
 
 WORKERS, STEPS = 2, 40_000
 CHECKPOINT_SECONDS = 10  # 30 times as often as by default.
@@ -39,9 +34,6 @@ def main() -> None:
 
         return call
 
-    def make_env(index: int, test: bool) -> Any:
-        return wrap_deepmind(make_atari("Breakout"))
-
     def keep_accounts(env: Any, agent: Any, step: int) -> None:
         if not first_clock:
             first_clock.append(time.perf_counter())
@@ -49,8 +41,7 @@ def main() -> None:
         totals[2 * agent.process_idx] = time.perf_counter() - first_clock[0]
         totals[2 * agent.process_idx + 1] = useful[0] - guarding[0]
 
-    flags = argparse.Namespace(lr=7e-4, t_max=5, beta=0.01, backend="compiled", steps=STEPS)
-    agent, hooks = paper_recipe(flags, make_env(0, False))
+    agent, hooks = make_agent_and_hooks(STEPS)
     agent.act, agent.observe = timed(useful, agent.act), timed(useful, agent.observe)
     Player.step, Player.reset = timed(useful, Player.step), timed(useful, Player.reset)
     SettingsView.exchange = timed(useful, SettingsView.exchange)  # Serves the hooks.

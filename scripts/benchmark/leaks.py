@@ -1,26 +1,17 @@
 """Memory and open files near the end of a run, and of one ten times as long."""
 
-import argparse
 import multiprocessing
 import os
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
+from main_job import make_agent_and_hooks, make_env
 from stopwatch import group_members, pss_mb
 
 from asyncrl.experiments import train_agent_async
-from asyncrl.wrappers.atari_wrappers import make_atari, wrap_deepmind
-
-sys.path.insert(0, str(Path(__file__).parents[2] / "examples/atari"))
-from train_a3c import paper_recipe
 
 INTERVAL = 500  # Between evaluations, and between checkpoints.
-
-
-def make_env(index: int, test: bool) -> Any:
-    return wrap_deepmind(make_atari("Breakout"))
 
 
 def measure(steps: int) -> None:
@@ -31,8 +22,7 @@ def measure(steps: int) -> None:
             files = sum(len(list((member / "fd").iterdir())) for member in group_members())
             print(f"| {steps:,} | {pss_mb():.0f} | {files} |", flush=True)
 
-    flags = argparse.Namespace(lr=7e-4, t_max=5, beta=0.01, backend="compiled", steps=steps)
-    agent, _ = paper_recipe(flags, make_env(0, False))
+    agent, _ = make_agent_and_hooks(steps)
     with tempfile.TemporaryDirectory() as outdir:
         train_agent_async(
             outdir,

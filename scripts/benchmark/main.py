@@ -26,7 +26,7 @@ class Trial(NamedTuple):
 
 
 def run_trial(trial: Trial, seconds: float) -> dict[str, float]:
-    python = PEER_PYTHON if trial.name in ("pfrl", "sb3-a2c") else sys.executable
+    python = PEER_PYTHON if trial.name.startswith(("pfrl", "sb3")) else sys.executable
     with tempfile.TemporaryDirectory() as outdir:
         command = [python, HERE / "trial.py", *map(str, trial), str(seconds), outdir]
         started = time.time()
@@ -98,6 +98,21 @@ def compare_with_peers(args: argparse.Namespace) -> None:
     )
 
 
+def compare_family(args: argparse.Namespace) -> None:
+    jobs = [("ACER, 4 replays", "acer", "Breakout"), ("A3C-LSTM", "lstm", "Breakout")]
+    pairs = {
+        f"{label}, {game}": (Trial(f"asyncrl-{name}", game, 2), Trial(f"pfrl-{name}", game, 2))
+        for label, name, game in [*jobs, ("A3C", "mlp", "CartPole")]
+    }
+    results = Results([trial for pair in pairs.values() for trial in pair], args)
+    rows = [
+        [label, results.rate(a), results.rate(b), f"{results.ratio(a, b):.1f}"]
+        for label, (a, b) in pairs.items()
+    ]
+    print_table(["2 workers", "asyncrl, steps/s", "PFRL", "Times PFRL"], rows)
+    subprocess.run([sys.executable, HERE / "replay.py"], check=True)
+
+
 def compare_preset_with_emulator(args: argparse.Namespace) -> None:
     pairs = [(Trial("asyncrl-fast", game, CORES), Trial("emulator", game, CORES)) for game in GAMES]
     results = Results([trial for pair in pairs for trial in pair], args)
@@ -135,6 +150,7 @@ def train_ppo(args: argparse.Namespace) -> None:
 
 MODES = {
     "peers": compare_with_peers,
+    "family": compare_family,
     "preset": compare_preset_with_emulator,
     "scaling": measure_scaling,
     "guards": measure_guards,
@@ -145,7 +161,7 @@ MODES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("modes", nargs="*", help=f"of {', '.join(MODES)} (default: peers preset)")
+    parser.add_argument("modes", nargs="*", help=f"of {', '.join(MODES)} (default: the first 3)")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=5, help="measured time per trial")
     args = parser.parse_args()
@@ -153,7 +169,7 @@ def main() -> None:
         parser.error(f"there is no mode {unknown.pop()!r}; choose from {', '.join(MODES)}")
     if args.rounds < 1 or not args.seconds > 0:
         parser.error("--rounds and --seconds must be positive")
-    for mode in args.modes or ["peers", "preset"]:
+    for mode in args.modes or list(MODES)[:3]:
         MODES[mode](args)
 
 

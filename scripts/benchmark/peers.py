@@ -12,7 +12,7 @@ import ale_py
 import gym as old_gym
 import gymnasium
 import numpy as np
-from stopwatch import Stopwatch
+from stopwatch import REPLAY_START, Stopwatch
 from torch import nn
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
@@ -24,15 +24,16 @@ def body_of_2016() -> list[nn.Module]:
 
 
 class OldApi(old_gym.Env):
-    """ale-py's env as PFRL's own wrappers expect it."""
+    """A Gymnasium env as PFRL and its Atari wrappers expect it."""
 
-    def __init__(self, game: str, seed: int) -> None:
-        self._env = gymnasium.make(f"{game}NoFrameskip-v4").unwrapped
-        self._env.reset(seed=seed)
-        self.ale, self.get_action_meanings = self._env.ale, self._env.get_action_meanings
+    def __init__(self, env: Any, seed: int) -> None:
+        self._env = env
+        env.reset(seed=seed)
         self.np_random = np.random.RandomState(seed)
-        self.action_space = old_gym.spaces.Discrete(int(self._env.action_space.n))
-        self.observation_space = old_gym.spaces.Box(0, 255, (210, 160, 3), np.uint8)
+        self.action_space = old_gym.spaces.Discrete(int(env.action_space.n))
+        if hasattr(env, "ale"):
+            self.ale, self.get_action_meanings = env.ale, env.get_action_meanings
+            self.observation_space = old_gym.spaces.Box(0, 255, (210, 160, 3), np.uint8)
 
     def reset(self) -> Any:
         return self._env.reset()[0]
@@ -42,34 +43,45 @@ class OldApi(old_gym.Env):
         return obs, reward, terminated, {**info, "needs_reset": truncated}
 
 
-def pfrl_agent(n_actions: int) -> Any:
+def pfrl_agent(variant: str, n_actions: int) -> Any:
+    """As in PFRL's examples. `variant` is "", "lstm" or "acer"."""
     import pfrl
 
+    options = {"phi": lambda x: np.asarray(x, np.float32) / 255, "max_grad_norm": 40}
     policy = nn.Sequential(nn.Linear(256, n_actions), pfrl.policies.SoftmaxCategoricalHead())
-    model = nn.Sequential(*body_of_2016(), pfrl.nn.Branched(policy, nn.Linear(256, 1)))
-    optimizer = pfrl.optimizers.SharedRMSpropEpsInsideSqrt(
-        model.parameters(), lr=7e-4, eps=0.1, alpha=0.99
-    )
-    return pfrl.agents.A3C(
-        model, optimizer, 5, 0.99, phi=lambda x: np.asarray(x, np.float32) / 255, max_grad_norm=40
-    )
+    if variant == "acer":
+        q = nn.Sequential(nn.Linear(256, n_actions), pfrl.q_functions.DiscreteActionValueHead())
+        model = nn.Sequential(*body_of_2016(), pfrl.agents.acer.ACERDiscreteActionHead(policy, q))
+        model.apply(pfrl.initializers.init_chainer_default)
+        optimizer = pfrl.optimizers.SharedRMSpropEpsInsideSqrt(model.parameters(), 7e-4, eps=4e-3)
+        options |= {"n_times_replay": 4, "replay_start_size": REPLAY_START}
+        buffer = pfrl.replay_buffers.EpisodicReplayBuffer(10**5)
+        return pfrl.agents.ACER(model, optimizer, 5, 0.99, buffer, **options)
+    heads = pfrl.nn.Branched(policy, nn.Linear(256, 1))
+    if variant == "lstm":
+        model = pfrl.nn.RecurrentSequential(*body_of_2016(), nn.LSTM(256, 256), heads)
+    else:
+        model = nn.Sequential(*body_of_2016(), heads)
+    optimizer = pfrl.optimizers.SharedRMSpropEpsInsideSqrt(model.parameters(), 7e-4, eps=0.1)
+    return pfrl.agents.A3C(model, optimizer, 5, 0.99, recurrent=variant == "lstm", **options)
 
 
-def run_pfrl(game: str, workers: int, watch: Stopwatch, outdir: str) -> None:
+def run_pfrl(variant: str, game: str, workers: int, watch: Stopwatch, outdir: str) -> None:
     import pfrl
     from pfrl.wrappers import atari_wrappers as atari
 
     def make_env(index: int, test: bool) -> Any:
-        env = atari.MaxAndSkipEnv(atari.NoopResetEnv(OldApi(game, index), noop_max=30), skip=4)
+        env = OldApi(gymnasium.make(f"{game}NoFrameskip-v4").unwrapped, index)
+        env = atari.MaxAndSkipEnv(atari.NoopResetEnv(env, noop_max=30), skip=4)
         return atari.wrap_deepmind(env)
 
     pfrl.experiments.train_agent_async(
         outdir,
         workers,
         make_env,
-        agent=pfrl_agent(make_env(0, False).action_space.n),
+        agent=pfrl_agent(variant, make_env(0, False).action_space.n),
         eval_interval=None,
-        global_step_hooks=[lambda env, agent, step: watch.note(agent.process_idx)],
+        global_step_hooks=[watch.hook],
         random_seeds=list(range(workers)),
     )
 

@@ -8,8 +8,10 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 WARM_UP_SECONDS = 2
+REPLAY_START = 20
 
 
 class Stopwatch:
@@ -21,6 +23,12 @@ class Stopwatch:
 
     def note(self, worker: int, steps: int = 1) -> None:
         self._steps[worker] += steps
+
+    def hook(self, env: Any, agent: Any, step: int) -> None:
+        """A step hook. An agent with replay counts only once it replays."""
+        buffer = getattr(agent, "replay_buffer", None)
+        if buffer is None or len(buffer) >= REPLAY_START:
+            self._steps[agent.process_idx] += 1
 
     def start(self) -> None:
         """Watch from a process of its own, so that the trainer has no extra thread."""

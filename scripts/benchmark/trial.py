@@ -1,5 +1,6 @@
 """Runs one contestant until the stopwatch ends it: trial.py NAME GAME WORKERS SECONDS OUTDIR."""
 
+import importlib
 import multiprocessing
 import os
 import random
@@ -7,7 +8,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from stopwatch import Stopwatch
+from stopwatch import REPLAY_START, Stopwatch
+
+EXAMPLES = {
+    "compiled": ["train_a3c"],
+    "torch": ["train_a3c", "--backend", "torch"],
+    "fast": ["train_a3c", "--preset", "fast"],
+    "lstm": ["train_a3c", "--use-lstm"],
+    "acer": ["train_acer", "--replay-start-size", str(REPLAY_START)],
+}
 
 
 def run_emulator(game: str, workers: int, watch: Stopwatch) -> None:
@@ -34,39 +43,71 @@ def run_emulator(game: str, workers: int, watch: Stopwatch) -> None:
     play(0)
 
 
-def run_asyncrl(variant: str, game: str, workers: int, watch: Stopwatch, outdir: str) -> None:
+def run_example(variant: str, game: str, workers: int, watch: Stopwatch, outdir: str) -> None:
     """The example itself, with one more hook and no evaluation."""
-    sys.path.insert(0, str(Path(__file__).parents[2] / "examples/atari"))
-    import train_a3c
-
     from asyncrl import experiments
 
     train = experiments.train_agent_async
 
     def train_and_count(*args: Any, **options: Any) -> None:
-        options["global_step_hooks"].append(lambda _, agent, __: watch.note(agent.process_idx))
+        options["global_step_hooks"].append(watch.hook)
         train(*args, **{**options, "eval_interval": None})
 
     experiments.train_agent_async = train_and_count
-    flags = {"compiled": [], "torch": ["--backend", "torch"], "fast": ["--preset", "fast"]}
-    sys.argv[1:] = [str(workers), "--env", game, "--outdir", outdir, *flags[variant]]
-    train_a3c.main()
+    script, *flags = EXAMPLES[variant]
+    sys.path.insert(0, str(Path(__file__).parents[2] / "examples/atari"))
+    sys.argv[1:] = [str(workers), "--env", game, "--outdir", outdir, *flags]
+    importlib.import_module(script).main()
+
+
+def run_cartpole(library_name: str, workers: int, watch: Stopwatch, outdir: str) -> None:
+    """The same A3C in either library: two towers of 64x64, and rollouts of 5 steps."""
+    import gymnasium
+    from torch import nn
+
+    library = importlib.import_module(library_name)
+
+    def tower(outputs: int, *head: nn.Module) -> nn.Module:
+        hidden = nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh()
+        return nn.Sequential(*hidden, nn.Linear(64, outputs), *head)
+
+    def make_env(index: int, test: bool) -> Any:
+        env = gymnasium.make("CartPole-v1")
+        return (
+            importlib.import_module("peers").OldApi(env, index) if library_name == "pfrl" else env
+        )
+
+    model = library.nn.Branched(tower(2, library.policies.SoftmaxCategoricalHead()), tower(1))
+    optimizer = library.optimizers.SharedRMSpropEpsInsideSqrt(model.parameters(), 7e-4, eps=0.1)
+    library.experiments.train_agent_async(
+        outdir,
+        workers,
+        make_env,
+        agent=library.agents.A3C(model, optimizer, 5, 0.99, max_grad_norm=40),
+        eval_interval=None,
+        global_step_hooks=[watch.hook],
+        random_seeds=list(range(workers)),
+    )
 
 
 def main() -> None:
     name, game, workers, seconds, outdir = sys.argv[1:]
-    watch = Stopwatch(float(seconds), 1 if name == "sb3-a2c" else int(workers))
+    library, _, variant = name.partition("-")
+    watch = Stopwatch(float(seconds), 1 if library == "sb3" else int(workers))
     watch.start()
-    if name == "emulator":
+    if library == "pfrl":
+        os.environ["OMP_NUM_THREADS"] = "1"  # As its own examples do.
+    job = int(workers), watch, outdir
+    if library == "emulator":
         run_emulator(game, int(workers), watch)
-    elif name.startswith("asyncrl-"):
-        run_asyncrl(name.removeprefix("asyncrl-"), game, int(workers), watch, outdir)
+    elif game == "CartPole":
+        run_cartpole(library, *job)
+    elif library == "asyncrl":
+        run_example(variant, game, *job)
+    elif library == "pfrl":
+        importlib.import_module("peers").run_pfrl(variant, game, *job)
     else:
-        if name == "pfrl":
-            os.environ["OMP_NUM_THREADS"] = "1"  # As its own examples do.
-        import peers
-
-        {"pfrl": peers.run_pfrl, "sb3-a2c": peers.run_a2c}[name](game, int(workers), watch, outdir)
+        importlib.import_module("peers").run_a2c(game, *job)
 
 
 if __name__ == "__main__":

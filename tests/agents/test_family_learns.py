@@ -117,7 +117,7 @@ def test_n_step_q_alone_carries_a_reward_back_with_no_new_target(tmp_path, algor
     nn.init.zeros_(agent.target_model[0][-2].weight)
     train(tmp_path, agent=agent, make_env=lambda *_: Corridor(), steps=2000, processes=1)
     first = agent.model(torch.eye(6)).q_values[0].item()
-    assert first == pytest.approx(algorithm == "n-step-q", abs=0.1)
+    assert first == pytest.approx(float(algorithm == "n-step-q"), abs=0.1)
 
 
 def test_replay_learns_from_too_few_steps_for_its_twin(tmp_path):
@@ -238,7 +238,8 @@ def test_acer_on_pendulum_with_a_fixed_variance_and_the_trust_region(tmp_path):
         steps=4000,
         processes=1,
     )
-    assert abs(mean.bias.item()) < 0.4
+    hanging = torch.tensor([-1.0, 0, 0])
+    assert abs(mean(hanging).item()) < 0.4
     assert not agent._dropped
 
 

@@ -12,7 +12,11 @@ from toys import heads, make_agent, play, train, weights
 from asyncrl.agents import A3C
 from asyncrl.nn import Branched, RecurrentSequential, RunningNormalization
 from asyncrl.optimizers import SharedRMSpropEpsInsideSqrt
-from asyncrl.policies import GaussianHeadWithDiagonalCovariance, MultiCategoricalHead
+from asyncrl.policies import (
+    BoundedGaussianHead,
+    GaussianHeadWithDiagonalCovariance,
+    MultiCategoricalHead,
+)
 
 
 def random_model(rng):
@@ -24,7 +28,8 @@ def random_model(rng):
         layers += rng.choice([lstm, [nn.Linear(width, size), nn.Tanh()]])
         width = size
     size = rng.randint(1, 10)
-    gaussian = GaussianHeadWithDiagonalCovariance(centre=1, radius=np.linspace(0.5, 2, size))
+    bounded = BoundedGaussianHead(-1, [rng.choice([0.5, 3, np.inf]) for _ in range(size)], 0.1)
+    gaussian = rng.choice([bounded, GaussianHeadWithDiagonalCovariance()])
     continuous = Branched(nn.Sequential(nn.Linear(width, 2 * size), gaussian), nn.Linear(width, 1))
     return RecurrentSequential(*layers, rng.choice([continuous, heads(width, size)]))
 

@@ -3,45 +3,27 @@
 import os
 import pty
 import re
-import runpy
-import shlex
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from processes import wait_until
+from processes import exit_code, job, wait_until
 from toys import read_table, score_steps
 
 EXAMPLES = Path(__file__).parents[2] / "examples/atari"
 SHORT = "--eval-interval 200 --eval-n-steps 50"
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch, capfd):
-    """Runs a script in this process, to save its imports. Gives the exit code and the output."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(EXAMPLES)
-
-    def run(line, script="train_a3c.py"):
-        monkeypatch.setattr(sys, "argv", [script, *shlex.split(line)])
-        code = 0
-        try:
-            runpy.run_path(str(EXAMPLES / script), run_name="__main__")
-        except SystemExit as exit_:
-            code = exit_.code
-        output = "".join(capfd.readouterr())
-        return (1, output + code) if isinstance(code, str) else (code, output)
-
-    return run
-
-
 def demo_mean(output):
-    return float(re.search(r"n_steps: \d+ mean: (\S+) median: \S+ stdev: \S+", output)[1])
+    return float(re.search(r"n_(?:steps|runs): \d+ mean: (\S+) median: \S+ stdev: \S+", output)[1])
 
 
-@pytest.mark.parametrize("recipe", ["", "--backend torch", "--preset fast --envs-per-worker 2"])
+@pytest.mark.parametrize(
+    "recipe",
+    ["", "--backend torch", "--preset fast --envs-per-worker 2", "--use-lstm --synchronous"],
+)
 def test_train_extend_and_demo(run, tmp_path, recipe):
     assert run(f"2 --env space_invaders --steps 4e2 {SHORT} {recipe}")[0] == 0
     (folder,) = tmp_path.glob("results/*")
@@ -56,6 +38,29 @@ def test_train_extend_and_demo(run, tmp_path, recipe):
     code, output = run(f"--demo --load {folder} --env Pong")
     assert code
     assert "was trained on space_invaders, not Pong" in output
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "short"),
+    [
+        ("train_acer.py", "--replay-start-size 20", "--eval-n-runs 1"),
+        ("train_acer.py", "--replay-start-size 20 --use-lstm", "--eval-n-runs 1"),
+        ("train_q.py", "--algorithm one-step-sarsa", "--eval-n-steps 50"),
+    ],
+)
+def test_the_other_agents_train_resume_and_play(run, tmp_path, script, flags, short):
+    short += " --max-frames 400"
+    assert run(f"2 --env Pong --steps 300 --eval-interval 200 {flags} {short}", script)[0] == 0
+    (folder,) = tmp_path.glob("results/*")
+    assert run(f"--resume {folder} --steps 400", script)[0] == 0
+    assert score_steps(folder) == [200, 400]
+    assert -3 <= demo_mean(run(f"--demo --load {folder} {short}", script)[1]) <= 0
+    assert "is from another script" in run(f"--resume {folder}")[1]
+
+
+@pytest.mark.parametrize(("game", "score"), [("Pong", 18), ("Breakout", 100)])
+def test_the_pretrained_agents_play_well(run, game, score):
+    assert demo_mean(run(f"--load-pretrained --env {game} --eval-n-steps 5000")[1]) >= score
 
 
 @pytest.mark.parametrize(
@@ -74,6 +79,8 @@ def test_train_extend_and_demo(run, tmp_path, recipe):
         (f"--outdir {EXAMPLES}/flags.py/x", "is no folder"),
         ("--mirror nowhere://x", "mirror cannot be used"),
         ("--load-pretrained --env Qbert", "no pretrained agent for Qbert"),
+        ("--preset fast --use-lstm", "has no LSTM"),
+        ("--synchronous --max-restarts 1", "leave out --max-restarts"),
         ("--t-max 5000 --backend compiled", "up to 1024 steps"),
     ],
 )
@@ -145,6 +152,9 @@ def test_the_fast_preset_learns_pong(run, tmp_path):
 @pytest.mark.slow
 def test_the_main_job_doubles_a_random_policys_score(run, tmp_path):
     untrained = demo_mean(run("--demo --eval-n-steps 2e4")[1])
-    run("16 --env Breakout --steps 4e6 --eval-n-steps 5000")
-    (folder,) = tmp_path.glob("results/*")
+    folder = tmp_path / "run"
+    with job(lambda: run(f"16 --env Breakout --eval-n-steps 1e4 --resume {folder}")) as process:
+        wait_until(lambda: (folder / "scores.txt").exists() and 4e6 in score_steps(folder), 9000)
+        process.terminate()
+        exit_code(process)
     assert demo_mean(run(f"--demo --load {folder} --eval-n-steps 2e4")[1]) >= 2 * untrained

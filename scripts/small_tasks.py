@@ -1,0 +1,81 @@
+"""Train every agent on the small tasks that it serves, with examples/gym's defaults."""
+
+import argparse
+import json
+import logging
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from asyncrl import experiments, presets, utils
+
+SECONDS = 300
+TASKS = {
+    "CartPole-v1": (475, presets.ALGORITHMS),
+    "Pendulum-v1": (-250, ("a3c", "acer")),
+    "InvertedPendulum-v5": (950, ("a3c", "acer")),
+}
+
+
+def train(algorithm: str, task: str, seed: int, outdir: Path) -> tuple[float, float, float] | None:
+    """The steps and seconds to the target, and the mean of 100 new games. None: not reached."""
+
+    def make_env(index: int, test: bool) -> Any:
+        return gym.make(task)
+
+    class Deadline(threading.Event):
+        def is_set(self) -> bool:
+            return time.monotonic() - start > SECONDS
+
+    utils.set_random_seed(seed)
+    agent, start = presets.make_agent(algorithm, make_env(0, False)), time.monotonic()
+    experiments.train_agent_async(
+        outdir,
+        2,
+        make_env,
+        agent=agent,
+        envs_per_worker=8,
+        eval_interval=10_000,
+        eval_n_episodes=20,
+        successful_score=TASKS[task][0],
+        stop_event=Deadline(),
+    )
+    if not (outdir / "successful").exists():
+        return None
+    seconds = time.monotonic() - start
+    agent.load(outdir / "successful")
+    steps = json.loads((outdir / "successful/manifest.json").read_text())["step"]
+    return steps, seconds, experiments.eval_performance(make_env(0, True), agent, None, 100)["mean"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    args, missed = parser.parse_args(), False
+    logging.disable(logging.WARNING)  # Every good game of these tasks ends at its time limit.
+    print(
+        "| Task, and target | Agent | Thousands of steps | Seconds | 100 new games |\n|-|-|-|-|-|"
+    )
+    for task in args.tasks:
+        target, algorithms = TASKS[task]
+        for algorithm in algorithms:
+            columns: list[list[str]] = [[], [], []]
+            for seed in args.seeds:
+                with tempfile.TemporaryDirectory() as outdir:
+                    result = train(algorithm, task, seed, Path(outdir))
+                missed |= result is None
+                for i, (column, unit) in enumerate(zip(columns, (1000, 1, 1), strict=True)):
+                    column.append(f"{result[i] / unit:.0f}" if result else "missed")
+            cells = [f"{task}, {target}", f"`{algorithm}`", *map(", ".join, columns)]
+            print(f"| {' | '.join(cells)} |", flush=True)
+    sys.exit(f"A run missed its target in {SECONDS} s." if missed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+import re
+
+import pytest
+from toys import score_steps
+
+SCRIPT = "../gym/train.py"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "a3c --env Pendulum-v1 --normalize --use-lstm",
+        "acer --env Acrobot-v1 --mode sync --processes 2",
+        "n-step-q --env Blackjack-v1 --mode in-process",
+    ],
+)
+def test_train_resume_and_demo(run, tmp_path, flags):
+    flags += " --eval-interval 1e2 --eval-n-runs 1 --successful-score 9"
+    assert run(f"{flags} --steps 200", SCRIPT)[0] == 0
+    (folder,) = tmp_path.glob("results/*")
+    assert run(f"{flags} --steps 300 --resume {folder}", SCRIPT)[0] == 0
+    assert score_steps(folder) == [100, 200, 300]
+    assert re.search(r"n_runs: 1 mean: -?\d", run(f"{flags} --demo --load {folder}", SCRIPT)[1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("one-step-q --env Pendulum-v1", "Use A3C or ACER"),
+        ("one-step-q --use-lstm", "use a3c or acer"),
+        ("a3c --env CartPol-v1", "Did you mean"),
+        ("a3c --processes 100000", "from 1 to 512"),
+        ("a3c --lr -1", "lr is -1"),
+    ],
+)
+def test_bad_input_makes_no_folder(run, tmp_path, flags, message):
+    code, output = run(flags, SCRIPT)
+    assert code
+    assert message in output
+    assert not list(tmp_path.iterdir())
