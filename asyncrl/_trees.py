@@ -15,7 +15,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, Mapping):
         return {key: map_leaves(function, item) for key, item in tree.items()}
     if isinstance(tree, tuple):
-        return tuple(map_leaves(function, item) for item in tree)
+        return getattr(tree, "_make", tuple)(map_leaves(function, item) for item in tree)
     return function(tree)
 
 

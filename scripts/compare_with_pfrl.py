@@ -108,7 +108,7 @@ def repeat_choices(agent: Any, actions: list[Any], windows: list[list[int]]) -> 
 
     def sample_episodes(*_: Any) -> list[Any]:
         episode, start, stop = windows.pop(0)
-        return [[step[0] for step in agent.replay_buffer.episodic_memory[episode][start:stop]]]
+        return [agent.replay_buffer.episodic_memory[episode][start:stop]]
 
     agent.act = act_as_told
     if hasattr(agent, "replay_buffer"):
@@ -142,7 +142,7 @@ def main(folder: Path) -> None:
         for backend in ["torch"] if kind == "ACER Gaussian" else ["compiled", "torch"]:
             case = folder / str(len(runs))
             runs.append((f"{kind} {options}", case, run_asyncrl(case, kind, options, backend)))
-    subprocess.run([PEER_PYTHON, __file__, folder], check=True)
+    subprocess.run([PEER_PYTHON, "-W", "ignore", __file__, folder], check=True)
     errors = []
     for label, case, agent in runs:
         weights = []

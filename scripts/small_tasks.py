@@ -40,8 +40,9 @@ def train(algorithm: str, task: str, seed: int, outdir: Path) -> tuple[float, fl
         make_env,
         agent=agent,
         envs_per_worker=8,
-        eval_interval=10_000,
-        eval_n_episodes=20,
+        steps=10**7,
+        eval_interval=20_000,
+        eval_n_episodes=100,
         successful_score=TASKS[task][0],
         stop_event=Deadline(),
     )

@@ -5,10 +5,11 @@ import zipfile
 from collections import Counter
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from toys import Cue, Journal, make_acer, train
+from toys import Cue, Journal, make_acer, play, train
 
 from asyncrl import WorkerError
 from asyncrl._memory.limit import memory_limit
@@ -92,8 +93,33 @@ def test_the_oldest_episodes_go_and_windows_are_uniform():
     assert (len(buffer), buffer.n_episodes) == (7, 2)
     starts = Counter(int(buffer.sample_episodes(1, 4)[0][0]["state"]) for _ in range(4000))
     assert starts == pytest.approx({10: 2000, 20: 1000, 21: 1000}, rel=0.1)
-    add_episode(buffer, list(range(30)))
-    assert (len(buffer), buffer.n_episodes) == (29, 1)
+
+
+def test_an_endless_episode_is_replayed_and_stays_within_the_capacity():
+    agent = make_acer(replay_buffer=EpisodicReplayBuffer(20), n_times_replay=1)
+    play(agent, 100)
+    assert len(agent.replay_buffer) == 20
+    assert {int(state["step"]) for state in agent.optimizer.state.values()} == {20 + 17}
+
+
+def test_a_full_buffer_is_replayed_though_whole_episodes_leave_it_short():
+    agent = make_acer(replay_buffer=EpisodicReplayBuffer(10), n_times_replay=1)
+    for t in range(30):
+        agent.act(np.ones(2))
+        agent.observe(np.ones(2), 0, t % 3 == 2, False)
+    assert {int(state["step"]) for state in agent.optimizer.state.values()} == {10 + 7}
+
+
+@pytest.mark.parametrize(
+    ("show", "space"),
+    [(tuple, gym.spaces.Sequence(gym.spaces.Discrete(2))), (lambda x: [*x, None], None)],
+)
+def test_observations_that_replay_cannot_store_are_refused_at_the_start(tmp_path, show, space):
+    def make_env(*_):
+        return gym.wrappers.TransformObservation(Cue(), show, space)
+
+    with pytest.raises(ValueError, match="Replay cannot store"):
+        train(tmp_path, agent=make_acer(phi=lambda x: np.float32(x[:2])), make_env=make_env)
 
 
 def test_each_atari_frame_is_kept_once_as_bytes():

@@ -148,7 +148,12 @@ class EagerAcer(EagerBackend, AcerBackend):
             if isinstance(policy, Categorical):
                 log_mu = None if mu is None else mu.log_softmax(1)
                 loss, statistics = discrete_acer_loss(
-                    *(policy.logits[:steps], q.q_values[:steps], bootstrap, average_parameters),
+                    *(
+                        _parameters(policy)[:steps],
+                        q.q_values[:steps],
+                        bootstrap,
+                        average_parameters,
+                    ),
                     *(log_mu, actions, window.rewards, settings),
                 )
             else:
@@ -174,5 +179,5 @@ class EagerAcer(EagerBackend, AcerBackend):
 def _parameters(policy: Any) -> Tensor:
     """Log-probabilities [B, A], or means and standard deviations [B, 2, D]."""
     if isinstance(policy, Categorical):
-        return policy.logits
+        return policy.logits.clamp(min=-1e9)  # A mask of -inf would make 0 * inf.
     return torch.stack([policy.base_dist.loc, policy.base_dist.scale], 1)

@@ -102,7 +102,7 @@ class CompiledGaussianActorCritic(CompiledActorCritic):
         head, width = plan.outputs[0].head, plan.layer(plan.outputs[0]).channels
         if type(head) is not BoundedGaussianHead:
             head = BoundedGaussianHead([-np.inf] * (width // 2), np.inf, min_variance=0)
-        self._constants, self._size = head.constants.numpy(), head.constants.shape[1]
+        self._constants, self._size = head.constants.numpy().copy(), head.constants.shape[1]
         if width != 2 * self._size:
             raise NotCompilableError("the Gaussian head does not fit its input")
         super().__init__(agent, plan)

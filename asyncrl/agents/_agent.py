@@ -169,7 +169,8 @@ class Agent(abc.ABC):
         """A worker's own buffer, which the trainer keeps on disk."""
         return None
 
-    def _enter_worker(self, index: int) -> None:
+    def _enter_worker(self, index: int, lasting_seed: int) -> None:
+        """`lasting_seed` is the worker's own, and stays the same after a restart or a resume."""
         self.process_idx, self.training, self._moves = index, True, Moves.NEVER
         self._env_index = 0
 

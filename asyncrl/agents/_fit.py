@@ -31,6 +31,8 @@ def require_served(algorithm: str, action_space: gym.Space[Any]) -> None:
 def run_once(run_model: Callable[[], Any]) -> Any:
     try:
         return run_model()
+    except MisfitError:
+        raise
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         cause = " ".join(str(error).split())
         raise MisfitError(

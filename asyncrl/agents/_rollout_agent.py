@@ -15,6 +15,7 @@ from asyncrl._backends.choice import BackendChoice
 from asyncrl._backends.gradient_sum import GradientSum
 from asyncrl._backends.warm_up import warm_up
 from asyncrl._checks import real_number, whole_number
+from asyncrl._trees import is_finite
 from asyncrl.agents._agent import Agent
 from asyncrl.agents._fit import run_once
 from asyncrl.nn import InputNormalization, Recurrent, RunningNormalization
@@ -195,6 +196,13 @@ def copy_of(model: nn.Module) -> nn.Module:
     """A target or average network. It has its own weights, and the model's normalisation."""
     shared = {id(x): x for x in model.modules() if isinstance(x, InputNormalization)}
     return copy.deepcopy(model, shared)
+
+
+def blame(rewards: list[float], observations: list[Any], otherwise: str) -> str:
+    """The first source of a non-finite update."""
+    if not is_finite(rewards):
+        return "reward"
+    return otherwise if is_finite(observations) else "observation"
 
 
 def running_mean(mean: float, value: float, decay: float, steps: int) -> float:

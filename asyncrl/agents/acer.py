@@ -15,7 +15,7 @@ from asyncrl._checks import real_number, whole_number
 from asyncrl._losses.acer import AcerSettings
 from asyncrl._trees import copied, is_finite
 from asyncrl.agents._fit import check_acer
-from asyncrl.agents._rollout_agent import RolloutAgent, copy_of, identity, running_mean
+from asyncrl.agents._rollout_agent import RolloutAgent, blame, copy_of, identity, running_mean
 from asyncrl.policies import ACERContinuousActionHead, ACERDiscreteActionHead
 from asyncrl.replay_buffers import EpisodicReplayBuffer
 from asyncrl.replay_buffers._episode import Window
@@ -117,9 +117,10 @@ class ACER(RolloutAgent[AcerBackend]):
     def _learn(self, rewards: list[float], last_obs: Any, done: bool, reset: bool) -> bool:
         (observations, actions, behaviour), self._steps = zip(*self._steps, strict=True), []
         rollout = Window([*observations, last_obs], np.array(actions), rewards, None, done)
-        sound = is_finite([rewards, *rollout.observations[: len(rewards) + (not done)], behaviour])
+        seen = rollout.observations[: len(rewards) + (not done)]
+        sound = is_finite([rewards, *seen, behaviour])
         if not sound:
-            self._note_update("observation" if math.isfinite(sum(rewards)) else "reward")
+            self._note_update(blame(rewards, seen, "model output"))
         elif not self.disable_online_update:
             self._update(rollout)
         if (buffer := self.replay_buffer) is None:
@@ -131,7 +132,7 @@ class ACER(RolloutAgent[AcerBackend]):
             buffer.append(*step, is_state_terminal=is_last, env_id=self._env_index, mu=behaviour[t])
         if reset or not sound:
             buffer.stop_current_episode(self._env_index)
-        if sound and len(buffer) >= max(self.replay_start_size, 1):
+        if sound and (buffer._is_full or len(buffer) >= max(self.replay_start_size, 1)):
             for _ in range(self.n_times_replay):
                 self._learner.begin()
                 self._update(buffer._sample_window(self._learner.t_max))

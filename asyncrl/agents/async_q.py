@@ -12,9 +12,9 @@ from torch import nn
 
 from asyncrl._backends.q_learning import CompiledQ, EagerQ, QBackend
 from asyncrl._checks import real_number, whole_number
-from asyncrl._trees import copied, is_finite
+from asyncrl._trees import copied
 from asyncrl.agents._fit import check_q_function
-from asyncrl.agents._rollout_agent import RolloutAgent, copy_of, identity, running_mean
+from asyncrl.agents._rollout_agent import RolloutAgent, blame, copy_of, identity, running_mean
 from asyncrl.utils import batch_states
 
 __all__ = ["AsyncQ", "NStepQ", "OneStepQ", "OneStepSarsa"]
@@ -73,7 +73,7 @@ class AsyncQ(RolloutAgent[QBackend]):
                 "with a sum of 1."
             )
         self.final_epsilon_probs = probs
-        self._draw_final_epsilon()
+        self._draw = random.random()
         self.average_q = self.average_loss = 0.0
         self.target_model = copy_of(model)
         super().__init__(
@@ -83,6 +83,15 @@ class AsyncQ(RolloutAgent[QBackend]):
     @abc.abstractmethod
     def _targets(self, rewards: list[float], next_observations: list[Any]) -> list[float]:
         """One for each reward. A terminal observation is left out of `next_observations`."""
+
+    @property
+    def final_epsilon(self) -> float:
+        """The one of `final_epsilons` that this worker drew."""
+        remaining = self._draw
+        for value, probability in zip(self.final_epsilons, self.final_epsilon_probs, strict=True):
+            if (remaining := remaining - probability) < 0:
+                return value
+        return self.final_epsilons[-1]
 
     @property
     def epsilon(self) -> float:
@@ -109,9 +118,7 @@ class AsyncQ(RolloutAgent[QBackend]):
         seen = self._observations if done else [*self._observations, last_obs]
         targets = self._targets(rewards, seen[1:])
         loss, problem = learner.learn(self._actions[:steps], targets, self.max_grad_norm)
-        if problem and not is_finite([rewards, *seen]):
-            problem = "observation" if is_finite(rewards) else "reward"
-        self._note_update(problem)
+        self._note_update(problem and blame(rewards, seen, problem))
         if not problem:
             q, decay = self._q_sum / steps, _STATISTICS_DECAY
             self.average_q = running_mean(self.average_q, q, decay, steps)
@@ -142,12 +149,9 @@ class AsyncQ(RolloutAgent[QBackend]):
     def _step(self) -> int:
         return self._global_step or self.t + 1
 
-    def _draw_final_epsilon(self) -> None:
-        (self.final_epsilon,) = random.choices(self.final_epsilons, self.final_epsilon_probs)
-
-    def _enter_worker(self, index: int) -> None:
-        super()._enter_worker(index)
-        self._draw_final_epsilon()
+    def _enter_worker(self, index: int, lasting_seed: int) -> None:
+        super()._enter_worker(index, lasting_seed)
+        self._draw = random.Random(lasting_seed).random()
 
     def _compiled_backend(self) -> QBackend:
         return CompiledQ(self, self.target_model)

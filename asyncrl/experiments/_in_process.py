@@ -71,7 +71,8 @@ class _OwnWorker(Worker):
         self._play_waiting()
 
     def _evaluate(self, frozen: Any, step: int) -> None:
-        if self._job.make_env(0, True) is self._players[0].env:
+        test, training = (self._job.make_env(0, test) for test in (True, False))
+        if getattr(test, "unwrapped", test) is getattr(training, "unwrapped", training):
             self._waiting.append((frozen, step))
         else:
             super()._evaluate(frozen, step)

@@ -85,6 +85,10 @@ class Settings:
         if self.start_method not in (known := multiprocessing.get_all_start_methods()):
             raise ValueError(f"start_method is {self.start_method!r}; use one of {known}.")
 
+    def is_success(self, score: float) -> bool:
+        target = self.successful_score
+        return target is not None and math.isfinite(score) and score >= target
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:

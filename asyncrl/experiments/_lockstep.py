@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from asyncrl._backends.gradient_sum import GradientSum
+from asyncrl.experiments._board import STOPPING
+from asyncrl.experiments._messages import EvaluationEnded
 from asyncrl.experiments._worker import Worker
 
 _SPINS = 2000  # Before a waiting worker begins to sleep between looks.
@@ -19,14 +21,16 @@ class LockstepWorker(Worker):
     """
 
     _agent: Any  # A RolloutAgent.
+    _has_begun = False
 
     def _claim_steps(self) -> Iterator[int]:
         agent, board, index = self._agent, self._board, self._index
         workers, last = self._settings.processes, self._settings.steps
         assert board.gradient_total is not None
         agent._gradient_sum = GradientSum(agent.model, board.gradient_total, workers)
+        self._has_begun = True
         length, chores = board.round_length, self._chores
-        self._chores, self._shares_settings = [], False  # Both wait for the round's end.
+        self._chores = []  # They wait for the round's end.
         for number, start in enumerate(range(board.first_step, last, workers * length), 1):
             stop = min(start + workers * length, last)
             own = range(start + 1 + index, stop + 1, workers)
@@ -40,6 +44,14 @@ class LockstepWorker(Worker):
                 for interval, chore in chores:
                     for due in range(start - start % interval + interval, stop + 1, interval):
                         chore(due)
+
+    def _share_settings(self, step: int) -> None:
+        """Settings are shared only in this worker's turn."""
+
+    def _report(self, evaluation: EvaluationEnded) -> None:
+        super()._report(evaluation)
+        if self._settings.is_success(evaluation.stats["mean"]) and self._has_begun:
+            self._board.phase[0] = STOPPING  # Now, before any further update.
 
     def _finish_round(self, number: int, own_step: int, stop: int) -> bool:
         """Returns False if the run is stopping."""

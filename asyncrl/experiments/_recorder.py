@@ -24,7 +24,7 @@ class Recorder:
     def __init__(
         self, job: Job, board: Board, folder: RunFolder, state: RunState, logger: logging.Logger
     ) -> None:
-        self._agent, self._settings = job.agent, job.settings
+        self._agent, self._settings, self._in_process = job.agent, job.settings, job.in_process
         self._board, self._folder, self._logger = board, folder, logger
         self._shared_settings = SettingsView(board.settings, job.agent)
         self.scoreboard = Scoreboard(
@@ -101,7 +101,8 @@ class Recorder:
 
     def adopt_settings(self) -> None:
         """Give the caller's agent whatever hooks have set in the workers."""
-        self._shared_settings.adopt()
+        if not self._in_process:  # There the hooks set them on this very agent.
+            self._shared_settings.adopt()
 
     def stand_ins(self, step: int, files: messages.Files) -> list[Evaluation]:
         """Evaluations of `files`, for steps up to `step` whose own snapshot has not come."""
@@ -111,7 +112,7 @@ class Recorder:
     def _record_evaluation(self, evaluation: Evaluation) -> None:
         assert evaluation.result is not None
         step, stats, extra = evaluation.result
-        score, target = stats["mean"], self._settings.successful_score
+        score = stats["mean"]
         is_best = math.isfinite(score) and (self.best_score is None or score > self.best_score)
         self._logger.info("Step %s: %s%s", f"{step:,}", describe(stats), is_best * " (best so far)")
         self.history.append({**dict(extra), "eval_score": score})
@@ -119,7 +120,7 @@ class Recorder:
         if is_best:
             self.best_score = score
             saves += ["best"] * self._settings.save_best_so_far_agent
-        if target is not None and math.isfinite(score) and score >= target:
+        if self._settings.is_success(score):
             self.success = evaluation
             saves.append("successful")
         for name in saves:

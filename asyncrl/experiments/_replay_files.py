@@ -9,7 +9,7 @@ import logging
 import re
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -123,6 +123,23 @@ class ReplayJournal:
 
     def _count(self) -> int:
         return self._buffer._evicted + self._buffer.n_episodes
+
+
+def check_storable(obs: Any, space: Any) -> None:
+    has_fixed_size = getattr(space, "is_np_flattenable", True)
+    if not has_fixed_size or not _is_plain(obs):
+        raise MisfitError(
+            f"Replay cannot store observations of {space}: it takes arrays of one size, in plain "
+            "dicts and tuples. Convert them with gymnasium.wrappers.TransformObservation."
+        )
+
+
+def _is_plain(obs: Any) -> bool:
+    if isinstance(obs, Mapping):
+        return all(map(_is_plain, obs.values()))
+    if isinstance(obs, tuple):
+        return type(obs) is tuple and all(map(_is_plain, obs))
+    return np.asarray(obs).dtype != object
 
 
 def check_room(buffer: EpisodicReplayBuffer, obs: Any, settings: Settings) -> None:

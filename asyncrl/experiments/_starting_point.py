@@ -32,8 +32,8 @@ def find_starting_point(
         state = RunState(step=settings.step_offset, scores=folder.read_scores())
     else:
         path, state = found
-        score, target = folder.saved_score("successful"), settings.successful_score
-        has_succeeded = score is not None and target is not None and score >= target
+        score = folder.saved_score("successful")
+        has_succeeded = score is not None and settings.is_success(score)
         job.agent.load(locate_folder(folder.path / "successful") if has_succeeded else path)
         vars(job.agent).update(
             {k: state.set_by_hooks[k] for k in job.agent.hyperparameters if k in state.set_by_hooks}

@@ -13,7 +13,7 @@ from asyncrl.experiments import _profile as stages
 from asyncrl.experiments._board import RUNNING, STARTING, Board
 from asyncrl.experiments._evaluation import play_games, summarise
 from asyncrl.experiments._job import Job
-from asyncrl.experiments._replay_files import ReplayJournal, check_room
+from asyncrl.experiments._replay_files import ReplayJournal, check_room, check_storable
 from asyncrl.experiments._shared_settings import SettingsView
 from asyncrl.utils._random import derive_seed, seed_generators, separate_stream
 
@@ -42,7 +42,6 @@ class Worker:
         self._profiler = stages.Profiler() if job.settings.profile else None
         self._cleanup = contextlib.ExitStack()
         self._hooks = list(job.step_hooks)
-        self._shares_settings = bool(job.step_hooks or job.evaluation_hooks)
         chores = [
             (job.settings.eval_interval, self._begin_evaluation),
             (job.settings.checkpoint_freq, self._checkpoint),
@@ -80,7 +79,7 @@ class Worker:
         step_env = timed(stages.ENV_STEP, Player.step)
         reset_env = timed(stages.ENV_RESET, self._reset)
         hooks = [timed(stages.HOOKS, hook) for hook in self._hooks]
-        step = 0
+        step, shares_settings = 0, bool(self._job.step_hooks or self._job.evaluation_hooks)
         if self._profiler:
             self._profiler.start()
         for step in self._claim_steps():
@@ -99,8 +98,8 @@ class Worker:
                 reset_env(player)
             if not agent._is_mid_rollout():
                 self._next_env()
-                if self._shares_settings:
-                    self._shared_settings.exchange(index, step)
+                if shares_settings:
+                    self._share_settings(step)
         if step:
             self._shared_settings.exchange(index, step)
         if self._profiler:
@@ -111,6 +110,9 @@ class Worker:
         phase, claim, last = self._board.phase, self._board.steps.increment, self._settings.steps
         while phase[0] == RUNNING and (step := claim()) <= last:
             yield step
+
+    def _share_settings(self, step: int) -> None:
+        self._shared_settings.exchange(self._index, step)
 
     def _next_env(self) -> None:
         self._agent._env_index = (self._agent._env_index + 1) % len(self._players)
@@ -125,7 +127,8 @@ class Worker:
             self._agent = self._job.make_agent(self._index)
             vars(self._agent).update(self._job.agent._parts())
             self._agent._forget_rollout()
-        self._agent._enter_worker(self._index)
+        seed = derive_seed(self._settings.random_seeds[self._index], self._index)
+        self._agent._enter_worker(self._index, seed)
         self._shared_settings = SettingsView(self._board.settings, self._agent)
         self._shared_settings.adopt()
 
@@ -140,6 +143,7 @@ class Worker:
             with separate_stream(self._seed):
                 self._agent._check_fit(obs, env.action_space)
         if buffer is not None:
+            check_storable(obs, env.observation_space)
             check_room(buffer, obs, self._settings)
             self._journal = ReplayJournal(buffer, self._index, self._replay_files, self._send)
         spaces = {"observation": str(env.observation_space), "action": str(env.action_space)}
@@ -165,7 +169,7 @@ class Worker:
         player.reset(seed_unless_seeded(player.env, seed))
 
     def _checkpoint(self, step: int) -> None:
-        self._shared_settings.exchange(self._index, step)
+        self._share_settings(step)
         self._send(messages.CheckpointDue(step, self._agent._encode()))
         if self._journal:
             self._journal.save()
@@ -173,7 +177,7 @@ class Worker:
     def _begin_evaluation(self, step: int) -> None:
         if self._profiler:
             self._profiler.pause()
-        self._shared_settings.exchange(self._index, step)
+        self._share_settings(step)
         frozen = self._agent._snapshot()
         self._send(messages.EvaluationBegan(step, frozen._encode()))
         self._evaluate(frozen, step)
@@ -205,7 +209,10 @@ class Worker:
                 env_stats=env_stats,
             )
         extra = [(name, float(value)) for name, value in [*agent_stats, *env_stats]]
-        self._send(messages.EvaluationEnded(step, stats, extra))
+        self._report(messages.EvaluationEnded(step, stats, extra))
+
+    def _report(self, evaluation: messages.EvaluationEnded) -> None:
+        self._send(evaluation)
 
     def _keep_going(self) -> bool:
         self._board.heartbeats[self._index] += 1

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from asyncrl._errors import MisfitError
 from asyncrl.q_functions import ContinuousActionValue, DiscreteActionValue
 
 
@@ -22,6 +23,11 @@ class ACERDiscreteActionHead(nn.Module):
 
     def forward(self, obs: Any) -> tuple[Distribution, DiscreteActionValue, Tensor]:
         policy, action_value = self.pi(obs), self.q(obs)
+        if not hasattr(policy, "probs") or not hasattr(action_value, "q_values"):
+            raise MisfitError(
+                "ACERDiscreteActionHead lacks a head. End pi with SoftmaxCategoricalHead(), "
+                "and q with DiscreteActionValueHead()."
+            )
         return policy, action_value, (policy.probs * action_value.q_values).sum(1)
 
 

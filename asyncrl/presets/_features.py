@@ -57,6 +57,8 @@ def channels_first(image: Any) -> Any:
     """The channels are the shorter of the first and last axes. Bytes stay bytes."""
     image = np.asarray(image)
     image = image if image.dtype == np.uint8 else image.astype(np.float32)
+    if image.ndim == 4:  # A stack of images.
+        return np.concatenate([channels_first(frame) for frame in image])
     return image[None] if image.ndim == 2 else np.moveaxis(image, stack_axis(image) or 0, 0)
 
 
@@ -79,4 +81,4 @@ def _is_image(space: gym.Space[Any]) -> bool:
         return False
     if len(space.shape) == 2:
         return space.dtype == np.uint8 and min(space.shape) >= _SMALLEST_GREY_SIDE
-    return len(space.shape) == 3 and min(channels_first(space.low).shape[1:]) >= _SMALLEST_SIDE
+    return len(space.shape) in (3, 4) and min(channels_first(space.low).shape[1:]) >= _SMALLEST_SIDE

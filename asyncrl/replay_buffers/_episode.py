@@ -75,6 +75,9 @@ class EpisodeWriter:
         self._structure = map_leaves(self._add_track, first_obs)
         self._steps: list[tuple[Any, float, Any]] = []
 
+    def __len__(self) -> int:
+        return len(self._steps)
+
     def add(self, action: Any, reward: float, behaviour: Any, next_obs: Any) -> None:
         if self._structure == 0:
             self._tracks[0].add(next_obs)

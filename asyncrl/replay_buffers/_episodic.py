@@ -1,3 +1,4 @@
+import math
 import random
 from collections import deque
 from collections.abc import Hashable, Iterable
@@ -9,16 +10,18 @@ from asyncrl._storage.folders import PathLike, replace_files
 from asyncrl.replay_buffers._episode import Episode, EpisodeWriter, Window
 from asyncrl.replay_buffers._file import encode_episodes, read_episodes
 
+_LONGEST_PIECE = 10_000
+
 
 class EpisodicReplayBuffer:
     """Whole episodes, of which the oldest make room. Each worker fills a copy of its own.
 
     Observations keep their dtype, and a frame that several stacks share is stored once.
-    `len` counts the steps of finished episodes.
+    `len` counts the steps of finished episodes. One that outlasts 10,000 steps, or the
+    capacity, is stored in pieces.
 
     Args:
-        capacity: The most steps to hold, in each worker. None: no limit. The newest
-            episode is kept even if it alone is longer.
+        capacity: The most steps to hold, in each worker. None: no limit.
     """
 
     def __init__(self, capacity: int | None = None) -> None:
@@ -26,6 +29,7 @@ class EpisodicReplayBuffer:
         self._episodes: deque[Episode] = deque()
         self._writers: dict[Hashable, EpisodeWriter] = {}
         self._steps = self._evicted = 0
+        self._is_full = False  # Evicting whole episodes keeps `len` a little under the capacity.
 
     def __len__(self) -> int:
         return self._steps
@@ -54,6 +58,8 @@ class EpisodicReplayBuffer:
         self._writers[env_id].add(action, float(reward), mu, next_state)
         if is_state_terminal:
             self._extend([self._writers.pop(env_id).finish(terminated=True)])
+        elif len(self._writers[env_id]) >= min(self.capacity or math.inf, _LONGEST_PIECE):
+            self.stop_current_episode(env_id)
 
     def stop_current_episode(self, env_id: Hashable = 0) -> None:
         """End an episode that was cut off."""
@@ -91,7 +97,7 @@ class EpisodicReplayBuffer:
 
     def _clear(self) -> None:
         self._evicted += len(self._episodes)
-        self._episodes, self._writers, self._steps = deque(), {}, 0
+        self._episodes, self._writers, self._steps, self._is_full = deque(), {}, 0, False
 
     def _extend(self, episodes: Iterable[Episode]) -> None:
         for episode in episodes:
@@ -99,7 +105,7 @@ class EpisodicReplayBuffer:
             self._steps += len(episode)
             while self.capacity and self._steps > self.capacity and len(self._episodes) > 1:
                 self._steps -= len(self._episodes.popleft())
-                self._evicted += 1
+                self._evicted, self._is_full = self._evicted + 1, True
 
 
 def _cut(episode: Episode, max_len: int | None) -> Window:

@@ -38,6 +38,7 @@ def read_flags() -> argparse.Namespace:
     add("--successful-score", type=float, help="stop here (default: the env's own threshold)")
     add("--eval-interval", type=count, default=10_000, help="(default: %(default)s)")
     add("--eval-n-runs", type=count, default=20, help="(default: %(default)s)")
+    add("--max-episode-len", type=count, help="(default: the env's own limit, or 10000)")
     add("--lr", type=float, help="(default: the algorithm's own)")
     add("--gamma", type=float, help="the discount (default: 0.99, or 0.9 for Box actions)")
     add("--use-lstm", action="store_true", help="give the agent memory")
@@ -56,7 +57,9 @@ def main() -> None:
     utils.set_random_seed(args.seed)
 
     def make_env(index: int, test: bool) -> gym.Env[Any, Any]:
-        return gym.make(args.env)
+        env = gym.make(args.env, max_episode_steps=args.max_episode_len)
+        # A greedy agent can play for ever.
+        return env if env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 10_000)
 
     env = make_env(0, test=False)
     settings = {"lr": args.lr, "recurrent": args.use_lstm, "normalize": args.normalize}
@@ -74,6 +77,11 @@ def main() -> None:
     outdir = args.resume or os.path.join(args.outdir, f"{datetime.now():%Y%m%dT%H%M%S.%f}")
     target = env.spec.reward_threshold if args.successful_score is None else args.successful_score
     again = [sys.executable, *sys.argv, *([] if args.resume else ["--resume", outdir])]
+
+    def set_rate(env: gym.Env[Any, Any], agent: Any, step: int) -> None:
+        agent.optimizer.param_groups[0]["lr"] = args.lr  # In place of a saved rate too.
+
+    hooks = [] if args.lr is None else [set_rate]
     options = {
         "agent": agent,
         "outdir": outdir,
@@ -86,11 +94,14 @@ def main() -> None:
         "resume_command": shlex.join(again),
     }
     if args.mode == "in-process":
-        experiments.train_agent_with_evaluation(env=env, eval_env=make_env(0, True), **options)
+        experiments.train_agent_with_evaluation(
+            env=env, eval_env=make_env(0, True), step_hooks=hooks, **options
+        )
     else:
         experiments.train_agent_async(
             processes=args.processes,
             make_env=make_env,
+            global_step_hooks=hooks,
             envs_per_worker=args.envs_per_worker,
             synchronous=args.mode == "sync",
             **options,

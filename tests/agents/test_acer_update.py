@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributions import Normal
-from toys import acer_head, make_acer, play, weights
+from toys import acer_head, make_acer, play, train, weights
 
 from asyncrl._losses.acer import (
     AcerSettings,
@@ -286,3 +286,19 @@ def test_a_replay_from_another_game_never_reaches_the_kernels():
 def test_bad_settings(options, message):
     with pytest.raises(ValueError, match=message):
         make_acer(**options)
+
+
+def test_a_policy_may_mask_actions_with_minus_infinity():
+    head = acer_head(2, 3)
+    head.pi[0].register_forward_hook(lambda _, __, logits: logits - torch.tensor([0, 0, math.inf]))
+    agent = make_acer(head, replay_buffer=EpisodicReplayBuffer(10))
+    play(agent, 50)
+    assert not agent._dropped
+    assert agent.average_value > 0
+
+
+def test_a_missing_head_is_named(tmp_path):
+    model = acer_head(2, 2)
+    model.q = nn.Linear(2, 2)
+    with pytest.raises(ValueError, match=r"^ACERDiscreteActionHead lacks a head"):
+        train(tmp_path, agent=make_acer(model))

@@ -186,6 +186,7 @@ VIEWS = {
         lambda cue: picture(cue, (40, 36, 3)),
     ),
     "floats": (spaces.Box(0, 1, (5, 5, 1), float), lambda cue: picture(cue, (5, 5, 1), float, 1)),
+    "stacked": (spaces.Box(0, 255, (2, 5, 5, 3), np.uint8), lambda cue: picture(cue, (2, 5, 5, 3))),
     "grey": (spaces.Box(0, 255, (16, 16), np.uint8), lambda cue: picture(cue, (16, 16))),
     "image and number": (
         spaces.Dict(image=PIXELS, number=spaces.Discrete(2)),

@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import GraphInstance
 from torch import nn
 from toys import Cue, Journal, make_q, play, train, weights
 
@@ -60,8 +61,8 @@ def test_sixty_steps_of_updates(kind, backend):
 
 def test_final_epsilons_have_the_papers_odds():
     agent, counts = make_q(), Counter()
-    for _ in range(3000):
-        agent._enter_worker(0)
+    for seed in range(3000):
+        agent._enter_worker(0, seed)
         counts[agent.final_epsilon] += 1 / 3000
     assert counts == pytest.approx({0.1: 0.4, 0.01: 0.3, 0.5: 0.3}, abs=0.03)
 
@@ -70,7 +71,7 @@ def test_each_worker_has_its_own_epsilon_which_follows_the_global_step_across_a_
     journal = Journal(tmp_path / "journal")
 
     def note(env, agent, step):
-        journal.add(step, agent.epsilon, agent.final_epsilon)
+        journal.add(step, agent.epsilon, agent.process_idx, agent.final_epsilon)
 
     for steps in (500, 1000):
         options = {"processes": 6, "synchronous": True, "global_step_hooks": [note]}
@@ -79,7 +80,8 @@ def test_each_worker_has_its_own_epsilon_which_follows_the_global_step_across_a_
     rows = [list(map(float, row)) for row in journal.read()]
     assert sorted(step for step, *_ in rows) == list(range(1, 1001))
     assert len({final for *_, final in rows}) > 1
-    for step, epsilon, final in rows:
+    assert len({(worker, final) for *_, worker, final in rows}) == 6
+    for step, epsilon, _, final in rows:
         assert epsilon == pytest.approx(np.interp(step, [0, 800], [1, final]))
 
 
@@ -123,3 +125,10 @@ def test_a_model_with_dropout_learns_on_torch():
     play(agent, 1500)
     assert agent.backend == "torch"
     assert agent.model.eval()(torch.ones(2)).tolist() == pytest.approx([1, 1], abs=0.2)
+
+
+def test_named_tuples_reach_phi_as_they_are():
+    agent, obs = make_q(phi=lambda graph: graph.nodes), GraphInstance(np.ones(2), None, None)
+    before = weights(agent)
+    play(agent, 5, obs)
+    assert not torch.equal(weights(agent), before)

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import torch
 from toys import score_steps
 
 SCRIPT = "../gym/train.py"
@@ -38,3 +39,10 @@ def test_bad_input_makes_no_folder(run, tmp_path, flags, message):
     assert code
     assert message in output
     assert not list(tmp_path.iterdir())
+
+
+def test_an_endless_env_is_cut_off_and_a_new_rate_replaces_a_saved_one(run, tmp_path):
+    flags = "a3c --env CliffWalking-v1 --eval-interval 100 --eval-n-runs 1 --resume run"
+    assert run(f"{flags} --steps 100", SCRIPT)[0] == 0
+    assert run(f"{flags} --steps 200 --lr 0.5", SCRIPT)[0] == 0
+    assert torch.load(tmp_path / "run/200_finish/optimizer.pt")["param_groups"][0]["lr"] == 0.5

@@ -91,6 +91,12 @@ def test_synchronous_steps_are_each_taken_once_across_a_resume(tmp_path):
     assert score_steps(tmp_path / "run") == list(range(4, 51, 4))
 
 
+def test_no_synchronous_update_follows_a_success(tmp_path):
+    agent = train(tmp_path, synchronous=True, steps=10_000, eval_interval=30, successful_score=0)
+    assert {int(state["step"]) for state in agent.optimizer.state.values()} == {3}
+    assert (tmp_path / "successful").exists()
+
+
 def test_batch_norm_is_trained_synchronously(tmp_path):
     model = nn.Sequential(nn.Unflatten(1, (1, 2)), nn.BatchNorm1d(1), nn.Flatten(), heads(2, 2))
     train(tmp_path, agent=make_agent(model), synchronous=True)
@@ -155,8 +161,19 @@ def test_in_process_takes_any_optimizer_and_leaves_the_caller_as_it_was(tmp_path
     assert np.float32(1e-30) * np.float32(1e-10) > 0
 
 
-def test_evaluation_on_the_training_env_waits_for_the_games_end(tmp_path):
-    train_here(tmp_path, steps=75, eval_max_episode_len=3)
+def test_what_a_hook_sets_in_process_survives_the_saves(tmp_path):
+    def halve(agent, **_):
+        agent.beta /= 2
+
+    options = {"evaluation_hooks": [halve], "eval_env": Cue(), "checkpoint_freq": 5}
+    agent, _ = train_here(tmp_path, make_agent(beta=1), **options)
+    assert agent.beta == 1 / 16
+
+
+@pytest.mark.parametrize("wrap", [lambda _: None, gym.Wrapper])
+def test_evaluation_on_the_training_env_waits_for_the_games_end(tmp_path, wrap):
+    env = Cue()
+    train_here(tmp_path, env=env, eval_env=wrap(env), steps=75, eval_max_episode_len=3)
     assert score_steps(tmp_path) == [25, 50, 75]
     assert [row["length"] for row in read_table(tmp_path / "episodes.csv")] == [10] * 7
     assert max(row["max"] for row in read_table(tmp_path / "scores.txt")) <= 3
