@@ -26,6 +26,8 @@ use_venv() {
         base=$(find_python)
         "$base" -m venv --clear "$venv"
     fi
+    # Most of torch is never imported, so leave byte-compiling to first use where Python does it.
+    [ -n "${PYTHONDONTWRITEBYTECODE:-}" ] || set -- --no-compile "$@"
     (cd "$root" && "$python" -m pip install --quiet --constraint scripts/constraints.txt "$@" >&2)
     touch "$stamp"
 }

@@ -228,7 +228,9 @@ def test_acer_on_pendulum_with_a_fixed_variance_and_the_trust_region(tmp_path):
     pi = nn.Sequential(mean, GaussianHeadWithFixedCovariance(0.3))
     advantage = nn.Sequential(ConcatObsAndAction(), nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 1))
     model = ACERContinuousActionHead(pi, nn.Linear(3, 1), advantage)
-    options = {"n_times_replay": 4, "replay_start_size": 200, "trust_region_delta": 0.1}
+    options = {"n_times_replay": 4, "replay_start_size": 200}
+    # The policy moves no faster than its average follows, and at 0.99 that outlasts this run.
+    options["trust_region_alpha"] = 0.9
     agent = ACER(
         model, SharedAdam(model.parameters(), 5e-3), 20, 0.5, EpisodicReplayBuffer(), **options
     )
@@ -242,6 +244,7 @@ def test_acer_on_pendulum_with_a_fixed_variance_and_the_trust_region(tmp_path):
     hanging = torch.tensor([-1.0, 0, 0])
     assert abs(mean(hanging).item()) < 0.4
     assert not agent._dropped
+    assert abs(agent.shared_average_model.pi(hanging).mean.item()) < 0.4
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,8 @@ def test_the_other_agents_train_resume_and_play(run, tmp_path, script, flags, sh
     (folder,) = tmp_path.glob("results/*")
     assert run(f"--resume {folder} --steps 400", script)[0] == 0
     assert score_steps(folder) == [200, 400]
-    assert -3 <= demo_mean(run(f"--demo --load {folder} {short}", script)[1]) <= 0
+    score = demo_mean(run(f"--demo --load {folder} {short}", script)[1])
+    assert abs(score) <= 3  # Either side can win a point in 400 frames. A whole game ends near -21.
     assert "is from another script" in run(f"--resume {folder}")[1]
 
 
