@@ -23,13 +23,14 @@ class _Recipe(NamedTuple):
     for_box_actions: dict[str, Any] | None = None
 
 
-_POLICY = {"gamma": 0.99, "max_grad_norm": 40, "act_deterministically": True}
-_A3C = {**_POLICY, "lr": 1e-3, "t_max": 32, "gae_lambda": 0.9}
+# No max_grad_norm, and no loss per step: each misweighs a last rollout, which biases the values.
+_POLICY = {"gamma": 0.99, "act_deterministically": True}
+_A3C = {**_POLICY, "lr": 1e-3, "t_max": 32}
 _A3C_FOR_BOX = {"t_max": 16, "gamma": 0.9, "gae_lambda": 0.0, "beta": 0.1}
 _ACER = {**_POLICY, "lr": 2e-4, "t_max": 20, "beta": 0.05}
-_ACER |= {"n_times_replay": 4, "replay_start_size": 1000}
+_ACER |= {"n_times_replay": 4, "replay_start_size": 1000, "normalize_loss_by_steps": False}
 _ACER_FOR_BOX = {"lr": 1e-3, "gamma": 0.9, "beta": 0.0, "use_Q_opc": True}
-_Q = {"lr": 5e-4, "t_max": 5, "gamma": 0.99, "max_grad_norm": 40}
+_Q = {"lr": 5e-4, "t_max": 5, "gamma": 0.99}
 _Q |= {"target_update_interval": 1000, "final_exploration_steps": 100_000}
 _RECIPES = {
     "a3c": _Recipe(A3C, "A3C", NetworkBuilder.actor_critic, _A3C, _A3C_FOR_BOX),

@@ -50,6 +50,26 @@ def test_a_time_limit_bootstraps(tmp_path, algorithm, backend):
     assert (output[2] if algorithm == "acer" else output.max).item() == pytest.approx(10, abs=0.4)
 
 
+class Hazard(OneState):
+    """Each step pays 1, and ends the game with probability 0.02."""
+
+    def step(self, action):
+        obs, reward, *_ = super().step(action)
+        return obs, reward, self.np_random.random() < 0.02, False, {}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_defaults_give_rare_endings_their_full_weight(tmp_path, algorithm):
+    """Clipping at 40 would take the Q-learners above 80; a loss per step, ACER to 20."""
+    options = {"target_update_interval": 100} if algorithm in Q_AGENTS else {}
+    agent = make_agent(algorithm, Hazard(), lr=1e-3, **options)
+    steps = 15_000 if algorithm == "acer" else 40_000
+    train(tmp_path, agent=agent, make_env=lambda *_: Hazard(), steps=steps, processes=1)
+    output = agent.model(torch.ones(1, 2))
+    value = output.max if algorithm in Q_AGENTS else output[-1]
+    assert value.item() == pytest.approx(1 / (1 - 0.99 * 0.98), rel=0.25)
+
+
 class Recall(Cue):
     """A cue, two blank steps, and then 1 for the action that the cue pointed at."""
 
