@@ -13,6 +13,7 @@ from asyncrl.utils import available_cores
 
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 _SLICE_NANOSECONDS = 20_000_000
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def use_one_core(workers: int) -> None:
@@ -20,8 +21,17 @@ def use_one_core(workers: int) -> None:
     threadpoolctl.threadpool_limits(1)
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(0)
-    if sys.platform == "linux" and workers > available_cores():
-        _ask_for_long_slices()
+    if sys.platform == "linux":
+        _keep_freed_memory()
+        if workers > available_cores():
+            _ask_for_long_slices()
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise glibc hands torch's gradients back after each update, and they fault in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc would choose by itself.
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _ask_for_long_slices() -> None:
