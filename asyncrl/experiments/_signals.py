@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NoReturn, Self
@@ -13,6 +14,8 @@ from typing import Any, NoReturn, Self
 SAVE_SIGNAL = getattr(signal, "SIGUSR1", None)
 STACK_SIGNAL = getattr(signal, "SIGUSR2", None)
 _HANDLED = [signal.SIGINT, signal.SIGTERM, *filter(None, [SAVE_SIGNAL])]
+# Launchers such as `timeout` deliver one interrupt twice: to the process, and to its group.
+_ECHO_SECONDS = 0.1
 
 
 class Signals:
@@ -21,6 +24,7 @@ class Signals:
     def __init__(self) -> None:
         self.stop: int | None = None
         self.save = False
+        self._echo_ends = 0.0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -38,8 +42,9 @@ class Signals:
         if number == SAVE_SIGNAL:
             self.save = True
         elif self.stop is None:
+            self._echo_ends = time.monotonic() + _ECHO_SECONDS
             self.stop = number
-        elif number == signal.SIGINT:
+        elif number == signal.SIGINT and time.monotonic() > self._echo_ends:
             raise KeyboardInterrupt
 
 

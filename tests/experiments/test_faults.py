@@ -202,6 +202,17 @@ def test_ctrl_c_does_not_wait_for_a_blocked_env(tmp_path, presses):
     assert bool(list(tmp_path.glob("*_except"))) == (presses == 1)  # The second does not save.
 
 
+def test_one_interrupt_that_arrives_twice_still_saves(tmp_path):
+    def interrupt(**_):  # As `timeout` does, which signals its child and then the group.
+        signal.raise_signal(signal.SIGINT)
+        os.killpg(0, signal.SIGINT)
+
+    options = {"steps": 10**9, "eval_interval": 100, "evaluation_hooks": [interrupt]}
+    with job(lambda: train(tmp_path, **options)) as process:
+        assert exit_code(process) == 130
+    assert len(list(tmp_path.glob("*_except"))) == 1
+
+
 def test_a_suspended_job_is_no_stall(tmp_path):
     def run():
         slow = {"make_env": lambda *_: Cue(lambda env: time.sleep(0.01)), "steps": 300}
