@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from asyncrl import (
         agents,
         experiments,
+        explorers,
         initializers,
         nn,
         optimizers,
@@ -26,6 +27,7 @@ __all__ = [
     "WorkerError",
     "agents",
     "experiments",
+    "explorers",
     "initializers",
     "nn",
     "optimizers",

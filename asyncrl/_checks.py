@@ -31,6 +31,12 @@ def real_number(name: str, value: object, lowest: float = 0, highest: float = ma
     raise ValueError(f"{name} is {value!r}; use a finite number{wanted * (lowest > -math.inf)}.")
 
 
+def one_of(name: str, value: object, *choices: str) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    raise ValueError(f"{name} is {value!r}; use {' or '.join(map(repr, choices))}.")
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -1,21 +1,27 @@
 """Choose a backend for an agent, and choose again whenever its user changes a part."""
 
+from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
 from torch import nn
+from torch.optim import Optimizer
 
 from asyncrl._backends import rules
-from asyncrl._backends.backend import Backend, Parts
-from asyncrl._backends.gradient_sum import GradientSum
 from asyncrl._backends.plan import ModelWatch, NotCompilableError
 from asyncrl.utils import batch_states
 
-_Backend = TypeVar("_Backend", bound=Backend)
-_Built = TypeVar("_Built", bound=Backend, covariant=True)
+_Backend = TypeVar("_Backend")
+_Built = TypeVar("_Built", covariant=True)
 
 
-class Chooser(Parts, Protocol[_Built]):
-    _gradient_sum: GradientSum | None
+class Chooser(Protocol[_Built]):
+    model: nn.Module
+    optimizer: Optimizer
+    phi: Callable[[Any], Any]
+    batch_states: Callable[..., Any]
+    training: bool
+
+    def _backend_settings(self) -> tuple[Any, ...]: ...
 
     def _models(self) -> list[nn.Module]: ...
 
@@ -43,17 +49,19 @@ class BackendChoice(Generic[_Backend]):
         """The backend for the agent as it is now, in its present mode."""
         optimizer, models = agent.optimizer, agent._models()
         key = (
-            *(models, optimizer, agent.phi, agent.batch_states, agent.t_max, agent.recurrent),
-            *(agent._replaced_method(), agent._gradient_sum),
+            *(models, optimizer, agent.phi, agent.batch_states),
+            *(agent._replaced_method(), agent._backend_settings()),
             *(rules.why_not_fused(optimizer), len(optimizer.param_groups)),
         )
         if key != self._key or self._watch.changed():
             self._backends = {}
         if agent.training not in self._backends:
-            self._backends[agent.training] = backend = self._build(agent)
-            backend.network.gradient_sum = agent._gradient_sum
+            self._backends[agent.training] = self._build(agent)
             self._key, self._watch = key, ModelWatch(nn.ModuleList(models))
         return self._backends[agent.training]
+
+    def built(self) -> list[_Backend]:
+        return list(self._backends.values())
 
     def _build(self, agent: Chooser[_Backend]) -> _Backend:
         trained = {p for group in agent.optimizer.param_groups for p in group["params"]}

@@ -32,13 +32,14 @@ class CompiledNetwork(CompiledModel):
         optimizer: torch.optim.Optimizer,
         capacity: int,
         moves: Moves = Moves.TO_SHARED,
+        in_place: bool = False,
     ) -> None:
         parameters = list(plan.slots)
         if reason := rules.why_not_fused(optimizer):
             raise NotCompilableError(reason)
         if [set(group["params"]) for group in optimizer.param_groups] != [set(parameters)]:
             raise NotCompilableError("the optimizer does not hold all parameters in one group")
-        super().__init__(plan, capacity, moves)
+        super().__init__(plan, capacity, moves, in_place)
         self._optimizer, self._count_at_start = optimizer, 0
         averages = zip(*(rules.moving_averages(optimizer, p) for p in parameters), strict=True)
         self._squares, self._means = (self._place(tensors, moves) for tensors in averages)
@@ -49,7 +50,7 @@ class CompiledNetwork(CompiledModel):
 
     def play(self, features: Any) -> int:
         """Like `forward`, for any number of steps, each on the latest weights."""
-        changed = (self._counts[0], self._edits()) != (self._count_at_start, self._edits_at_start)
+        changed = (self._counts[0], self.edits()) != (self._count_at_start, self._edits_at_start)
         if changed or self.steps == self.capacity:
             self.begin(self.memory())
         return self.forward(features)

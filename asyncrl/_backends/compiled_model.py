@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from asyncrl._backends.plan import LayerPlan, NotCompilableError, Plan
@@ -24,7 +25,8 @@ class CompiledModel:
     """One worker's copy of a model, and its record of the rollout so far.
 
     Creating it moves the parameters into a flat shared buffer, in the kernels' order.
-    They stay ordinary tensors, as strided views.
+    They stay ordinary tensors, as strided views. With `in_place` it works on that buffer
+    itself, which suits the only process that writes to it.
 
     Attributes:
         steps: How many observations `forward` has recorded.
@@ -32,16 +34,18 @@ class CompiledModel:
         output_grads: The same shapes, for the caller to fill before an update.
     """
 
-    def __init__(self, plan: Plan, capacity: int, moves: Moves = Moves.TO_SHARED) -> None:
+    def __init__(
+        self, plan: Plan, capacity: int, moves: Moves = Moves.TO_SHARED, in_place: bool = False
+    ) -> None:
         if capacity > MAX_STEPS + 1:
-            raise NotCompilableError(f"the kernels take rollouts of up to {MAX_STEPS} steps")
+            raise NotCompilableError(f"the kernels take up to {MAX_STEPS} steps at a time")
         self.plan, self.capacity, self.steps = plan, capacity, 0
         self.outputs: list[Floats] = []
         self.output_grads: list[Floats] = []
         buffers = list(plan.normalization.buffers()) if plan.normalization else []
         self._tensors, self._buffers = [*plan.slots, *buffers], buffers
         self._shared = self._place(list(plan.slots), moves)
-        self._local = new_matrix(1, plan.size)[0]
+        self._local = self._shared if in_place else new_matrix(1, plan.size)[0]
         self._local_is_fresh, self._edits_at_start = False, 0
         self._constants: list[bytes] | None = None
         self._shape: tuple[int, ...] | None = None
@@ -61,20 +65,26 @@ class CompiledModel:
 
     def forward(self, features: Any) -> int:
         """Record one observation, and return its row in `outputs`."""
-        array = np.asarray(features)
-        array = np.asarray(array, None if array.dtype == np.uint8 else np.float32, order="C")
-        t = self.steps
+        array, t = _as_input(features), self.steps
         if t == self.capacity:
             raise RuntimeError(f"The rollout is full at {t} steps; call observe after each act.")
         if array.shape != self._shape or array.dtype != self._seen.dtype:
             self._build(array.shape, array.dtype)
         if t == 0:
             self._start_rollout(array.shape)
-        if not array.flags.writeable:  # Numba would compile the kernels again for it.
-            array = array.copy()
         kernels.forward(self._network, array.reshape(self._seen.shape), self._seen, t)
         self.steps = t + 1
         return t
+
+    def forward_batch(self, features: Any) -> None:
+        """Record `capacity` observations in place of the last ones. Not for recurrent models."""
+        batch, self.steps = _as_input(features), 0
+        if batch.shape[1:] != self._shape or batch.dtype != self._seen.dtype:
+            self._build(batch.shape[1:], batch.dtype)
+        self._start_rollout(batch.shape[1:])
+        batch = batch.reshape(self.capacity, *self._seen.shape)
+        kernels.forward_batch(self._network, batch, self._seen)
+        self.steps = self.capacity
 
     def follow(self, leader: "CompiledModel", keep: float) -> None:
         """Shared weights = keep * themselves + (1 - keep) * the leader's."""
@@ -91,13 +101,14 @@ class CompiledModel:
         except CannotMoveError:
             raise NotCompilableError(BEGAN_OTHERWISE) from None
 
-    def _edits(self) -> int:
+    def edits(self) -> int:
         """Counts this process's in-place changes to the model, such as a load."""
         return sum([tensor._version for tensor in self._tensors])
 
     def _start_rollout(self, shape: tuple[int, ...]) -> None:
-        edits = self._edits()
-        if not self._local_is_fresh or edits != self._edits_at_start:
+        edits = self.edits()
+        is_stale = not self._local_is_fresh or edits != self._edits_at_start
+        if is_stale and self._local is not self._shared:
             self._local[:] = self._shared
         self._local_is_fresh, self._edits_at_start = False, edits
         constants = [buffer.numpy().tobytes() for buffer in self._buffers]
@@ -154,6 +165,12 @@ class CompiledModel:
             layer.bias is not None,
             self.capacity,
         )
+
+
+def _as_input(features: Any) -> NDArray[Any]:
+    array = np.asarray(features)
+    array = np.asarray(array, None if array.dtype == np.uint8 else np.float32, order="C")
+    return array if array.flags.writeable else array.copy()  # Numba would compile again for it.
 
 
 def _as_matrix(constants: Floats, shape: tuple[int, ...], matrix_shape: tuple[int, ...]) -> Floats:

@@ -12,7 +12,7 @@ _operation: Callable[..., Any] = intrinsic
 
 
 @_operation
-def _fetch_add(_: Any, counters: Any, index: Any, amount: Any) -> Any:
+def fetch_add(_: Any, counters: Any, index: Any, amount: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = context.make_array(counters)(context, builder, args[0]).data
         return builder.atomic_rmw("add", builder.gep(data, [args[1]]), args[2], "seq_cst")
@@ -20,9 +20,25 @@ def _fetch_add(_: Any, counters: Any, index: Any, amount: Any) -> Any:
     return types.int64(counters, types.int64, types.int64), emit
 
 
+@_operation
+def fence(_: Any) -> Any:
+    """Other processes see every access before this one before any after it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
+@kernel
+def add(counters: Ints, index: int, amount: int) -> int:
+    """Add to one counter, and return its new value."""
+    return fetch_add(counters, index, amount) + amount
+
+
 @kernel
 def increment(counters: Ints) -> int:
     """Add one to each counter, and return the first one's new value."""
     for index in range(1, len(counters)):
-        _fetch_add(counters, index, 1)
-    return _fetch_add(counters, 0, 1) + 1
+        fetch_add(counters, index, 1)
+    return fetch_add(counters, 0, 1) + 1

@@ -8,14 +8,23 @@ node_grads, is never stored: the optimizer builds each row as it needs it.
 import numpy as np
 
 from asyncrl._kernels.jit import Floats, Ints, inlined_kernel, kernel
-from asyncrl._kernels.layer import INPUT, RELU, Layer, activate
-from asyncrl._kernels.linalg import add_rows, add_span, clear_rows, dot_rows, new_matrix
+from asyncrl._kernels.layer import DENSE, INPUT, RELU, Layer, activate
+from asyncrl._kernels.linalg import (
+    add_product,
+    add_rows,
+    add_span,
+    clear_rows,
+    dot_rows,
+    new_matrix,
+)
+
+_BLOCK_FLOATS = 8192  # Of weights at a time, which then stay in the first-level cache.
 
 
 @kernel
 def dense_forward(layer: Layer, parent: Layer, t: int) -> None:
     """Sum the rows of non-zero inputs or, if few inputs changed, correct the last sum."""
-    _flatten_parent(layer, parent, t)
+    flatten_parent(layer, parent, t)
     now, before = layer.inputs[t], layer.inputs[max(t - 1, 0)]
     non_zero, changed = 0, 0
     for i in range(len(now)):
@@ -33,9 +42,26 @@ def dense_forward(layer: Layer, parent: Layer, t: int) -> None:
 
     clear_rows(layer.nodes, t, t + 1)
     add_span(layer.nodes, t, layer.sums, 0, 0)
-    layer.node_at[t, 0], layer.first_node[t + 1] = t, t + 1
-    layer.origin[t, 0], layer.origin[t, 1] = t, 0
-    activate(layer, t)
+    _finish_step(layer, t)
+
+
+@kernel
+def dense_forward_batch(layer: Layer, parent: Layer, steps: int) -> None:
+    """All steps as one product. Unless the parent is dense, `inputs` is filled already."""
+    inputs, weights = layer.inputs, layer.weights
+    if parent.kind == DENSE:
+        for t in range(steps):
+            row, values = inputs[t], parent.nodes[t]
+            for i in range(parent.channels):
+                row[i] = values[i]
+            row[-1] = layer.bias_input
+    clear_rows(layer.nodes, 0, steps)
+    block = max(_BLOCK_FLOATS // weights.shape[1], 16)
+    for start in range(0, len(weights), block):
+        stop = start + block
+        add_product(layer.nodes[:steps], inputs[:steps, start:stop], weights[start:stop])
+    for t in range(steps):
+        _finish_step(layer, t)
 
 
 @kernel
@@ -106,7 +132,7 @@ def build_gradient_row(
 
 
 @kernel
-def _flatten_parent(layer: Layer, parent: Layer, t: int) -> None:
+def flatten_parent(layer: Layer, parent: Layer, t: int) -> None:
     """Write the parent's output to inputs[t], channel by channel as torch flattens it."""
     inputs, current, changed = layer.inputs, parent.current, parent.changed
     positions = len(current)
@@ -119,3 +145,10 @@ def _flatten_parent(layer: Layer, parent: Layer, t: int) -> None:
             for c in range(parent.channels):
                 inputs[t, c * positions + position] = current[position, c]
     inputs[t, -1] = layer.bias_input
+
+
+@kernel
+def _finish_step(layer: Layer, t: int) -> None:
+    layer.node_at[t, 0], layer.first_node[t + 1] = t, t + 1
+    layer.origin[t, 0], layer.origin[t, 1] = t, 0
+    activate(layer, t)

@@ -12,11 +12,14 @@ from asyncrl._kernels.dense import (
     build_gradient_row,
     dense_backward,
     dense_forward,
+    dense_forward_batch,
     dense_squared_norm,
+    flatten_parent,
 )
 from asyncrl._kernels.jit import Floats, kernel
 from asyncrl._kernels.layer import (
     CONV,
+    DENSE,
     INPUT,
     LAYER,
     LSTM,
@@ -116,6 +119,26 @@ def forward(network: Network, observation: NDArray[Any], seen: NDArray[Any], t: 
 
 
 @kernel
+def forward_batch(network: Network, observations: NDArray[Any], seen: NDArray[Any]) -> None:
+    """Like `forward` on each in turn, but a dense layer reads its weights once for them all."""
+    layers, mean, scale = network.layers, network.mean, network.scale
+    for t in range(len(observations)):
+        read_observation(
+            layers[0], observations[t], seen, network.is_new, mean, scale, network.limit
+        )
+        network.is_new = False
+        for i in range(1, len(layers)):
+            layer, parent = layers[i], layers[layers[i].parent]
+            if layer.kind == CONV:
+                conv_forward(layer, parent, t)
+            elif parent.kind != DENSE:
+                flatten_parent(layer, parent, t)
+    for layer in layers:
+        if layer.kind == DENSE:
+            dense_forward_batch(layer, layers[layer.parent], len(observations))
+
+
+@kernel
 def backward(network: Network, steps: int) -> float:
     """Propagate the output layers' node_grads[:steps], and return the gradient's norm."""
     layers = network.layers
@@ -147,7 +170,7 @@ def step(
         layer = network.layers[i]
         state = _part(shared, layer), _part(squares, layer), _part(means, layer)
         if layer.kind == CONV:
-            step_matrix(rule, layer.weight_grads, *state, layer.weights)
+            step_matrix(rule, layer.weight_grads, *state, _copy_or_spare(layer, state[0]))
         else:
             _step_dense(layer, steps, rule, *state)
 
@@ -183,15 +206,24 @@ def _part(flat: Floats, layer: Layer) -> Floats:
 
 
 @kernel
+def _copy_or_spare(layer: Layer, shared: Floats) -> Floats:
+    """Where a step repeats the weights. The same address twice would stop the vectoriser."""
+    is_in_place = layer.weights.ctypes.data == shared.ctypes.data
+    rows = len(shared) if layer.kind == CONV else 1
+    return new_matrix(rows, shared.shape[1]) if is_in_place else layer.weights
+
+
+@kernel
 def _step_dense(
     layer: Layer, steps: int, rule: Rule, shared: Floats, squares: Floats, means: Floats
 ) -> None:
-    inputs, grads, local = layer.inputs, layer.sum_grads, layer.weights
+    inputs, grads, local = layer.inputs, layer.sum_grads, _copy_or_spare(layer, shared)
     gradient = new_matrix(1, local.shape[1])
     used, factors = np.empty(steps, np.int64), np.empty(steps, np.float32)
     always_moves = rule.kind == ADAM or rule.weight_decay != 0
-    for row in range(len(local)):
+    for row in range(len(shared)):
+        local_row = min(row, len(local) - 1)
         if build_gradient_row(gradient, inputs, grads, row, used, factors) or always_moves:
-            step_row(rule, gradient, 0, shared, squares, means, local, row)
+            step_row(rule, gradient, 0, shared, squares, means, local, local_row, row)
         else:
-            rest_row(rule, shared, squares, local, row)
+            rest_row(rule, shared, squares, local, local_row, row)

@@ -31,6 +31,7 @@ def step_row(
     squares: Floats,
     means: Floats,
     local: Floats,
+    local_row: int,
     row: int,
 ) -> None:
     """Step one row of `shared` by one row of `grads`. All are [rows, N]; only Adam uses `means`."""
@@ -54,16 +55,18 @@ def step_row(
             direction = mean / (np.sqrt(square * correction) + eps)
         weight -= lr * direction
         shared[row, j] = weight
-        local[row, j] = weight
+        local[local_row, j] = weight
 
 
 @inlined_kernel
-def rest_row(rule: Rule, shared: Floats, squares: Floats, local: Floats, row: int) -> None:
+def rest_row(
+    rule: Rule, shared: Floats, squares: Floats, local: Floats, local_row: int, row: int
+) -> None:
     """RMSprop's step for a zero gradient. Not writing `shared` keeps it in other cores' caches."""
     keep_square = np.float32(rule.square_decay)
     for j in range(shared.shape[1]):
         squares[row, j] *= keep_square
-        local[row, j] = shared[row, j]
+        local[local_row, j] = shared[row, j]
 
 
 @kernel
@@ -71,7 +74,7 @@ def step_matrix(
     rule: Rule, grads: Floats, shared: Floats, squares: Floats, means: Floats, local: Floats
 ) -> None:
     for row in range(len(shared)):
-        step_row(rule, grads, row, shared, squares, means, local, row)
+        step_row(rule, grads, row, shared, squares, means, local, row, row)
 
 
 @kernel

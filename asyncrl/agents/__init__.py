@@ -1,9 +1,25 @@
 """Learning algorithms, one to a file."""
 
-from asyncrl.agents import a3c, acer, async_q
+from asyncrl.agents import a3c, acer, async_q, dqn
 from asyncrl.agents._agent import Agent
 from asyncrl.agents.a3c import A3C
 from asyncrl.agents.acer import ACER
 from asyncrl.agents.async_q import NStepQ, OneStepQ, OneStepSarsa
+from asyncrl.agents.dqn import DQN, CategoricalDoubleDQN, CategoricalDQN, DoubleDQN
 
-__all__ = ["A3C", "ACER", "Agent", "NStepQ", "OneStepQ", "OneStepSarsa", "a3c", "acer", "async_q"]
+__all__ = [
+    "A3C",
+    "ACER",
+    "DQN",
+    "Agent",
+    "CategoricalDQN",
+    "CategoricalDoubleDQN",
+    "DoubleDQN",
+    "NStepQ",
+    "OneStepQ",
+    "OneStepSarsa",
+    "a3c",
+    "acer",
+    "async_q",
+    "dqn",
+]

@@ -18,7 +18,7 @@ from asyncrl.agents import _state
 from asyncrl.replay_buffers import EpisodicReplayBuffer
 
 _logger = logging.getLogger(__name__)
-_MOST_DROPPED_IN_A_ROW = 50
+MOST_DROPPED_IN_A_ROW = 50
 
 
 class Agent(abc.ABC):
@@ -41,6 +41,7 @@ class Agent(abc.ABC):
     training = True
     process_idx = 0
     _model_copies: tuple[str, ...] = ()  # Saved attributes that start as copies of `model`.
+    _optional_parts: tuple[str, ...] = ()  # Those that a save may lack.
     _global_step = _env_index = 0  # Set by the trainer before each act.
     _moves = Moves.TO_SHARED
     _dropped = _dropped_in_a_row = 0
@@ -98,7 +99,9 @@ class Agent(abc.ABC):
         # PFRL's saves have no manifest, and leave some copies out.
         absent = [x for x in self._model_copies if not (folder / f"{x}.pt").exists()]
         weights_only = not (folder / "model.pt").exists()
-        _state.load_parts(self._parts(), folder, absent if weights_only or not manifest else [])
+        lacking = [x for x in self._optional_parts if not (folder / f"{x}.pt").exists()]
+        parts = {name: part for name, part in self._parts().items() if name not in lacking}
+        _state.load_parts(parts, folder, absent if weights_only or not manifest else [])
         self.metadata.update({**manifest.get("metadata", {}), **self.metadata})
         self._forget_rollout()
         _logger.info("Loaded %s", folder)
@@ -123,7 +126,7 @@ class Agent(abc.ABC):
             return
         self._dropped += 1
         self._dropped_in_a_row += 1
-        if self._dropped_in_a_row >= _MOST_DROPPED_IN_A_ROW:
+        if self._dropped_in_a_row >= MOST_DROPPED_IN_A_ROW:
             raise FloatingPointError(
                 f"{self._dropped_in_a_row} updates in a row were dropped for a non-finite "
                 f"{problem}. The weights are intact; mend its source, then resume."
@@ -168,6 +171,11 @@ class Agent(abc.ABC):
     def _replay(self) -> EpisodicReplayBuffer | None:
         """A worker's own buffer, which the trainer keeps on disk."""
         return None
+
+    def _join(self, shared: "Agent") -> None:
+        """Give up this agent's own state for that of the run."""
+        vars(self).update(shared._parts())
+        self._forget_rollout()
 
     def _enter_worker(self, index: int, lasting_seed: int) -> None:
         """`lasting_seed` is the worker's own, and stays the same after a restart or a resume."""

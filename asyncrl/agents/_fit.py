@@ -11,12 +11,18 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 
 from asyncrl._backends.q_learning import as_table
 from asyncrl._errors import MisfitError
-from asyncrl.q_functions import ContinuousActionValue, DiscreteActionValue
+from asyncrl.q_functions import (
+    ContinuousActionValue,
+    DiscreteActionValue,
+    DistributionalDiscreteActionValue,
+    QuadraticActionValue,
+)
 
 _SERVED: dict[str, tuple[type, ...]] = {
     "A3C": (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box),
     "ACER": (spaces.Discrete, spaces.Box),
     "Q-learning": (spaces.Discrete,),
+    "DQN": (spaces.Discrete, spaces.Box),
 }
 
 
@@ -77,6 +83,18 @@ def check_q_function(output: Any, action_space: gym.Space[Any]) -> None:
     if not torch.is_tensor(q_values) or q_values.ndim != 2:
         raise MisfitError("The model must return Q values. End it with nn.Linear(width, actions).")
     _check_count("values", q_values.shape[1], action_space)
+
+
+def check_dqn(value: Any, action_space: gym.Space[Any], needs_distribution: bool) -> None:
+    require_served("DQN", action_space)
+    if needs_distribution and not isinstance(value, DistributionalDiscreteActionValue):
+        raise MisfitError("The model must return distributions. End it with a DistributionalHead.")
+    if not isinstance(value, QuadraticActionValue):
+        if isinstance(action_space, spaces.Box):
+            raise MisfitError(f"For actions of {action_space}, end the model with a QuadraticHead.")
+        check_q_function(value, action_space)
+    elif not isinstance(action_space, spaces.Box) or value.mu.numel() != action_space.low.size:
+        raise _misfit(f"gives actions of {value.mu.numel()} real numbers", action_space)
 
 
 def _is_one_value(value: Any) -> bool:

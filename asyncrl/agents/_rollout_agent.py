@@ -23,10 +23,6 @@ from asyncrl.nn import InputNormalization, Recurrent, RunningNormalization
 _Backend = TypeVar("_Backend", bound=Backend)
 
 
-def identity(obs: Any) -> Any:
-    return obs
-
-
 class RolloutAgent(Agent, Generic[_Backend]):
     """A rollout ends after `t_max` steps, or with its episode.
 
@@ -65,7 +61,7 @@ class RolloutAgent(Agent, Generic[_Backend]):
         self._choice: BackendChoice[_Backend] = BackendChoice(backend)
         self._forget_rollout()
         self._backend()  # Refuses now, if the backend that was asked for cannot run this model.
-        _find_normalization(model)
+        find_normalization(model)
 
     @abc.abstractmethod
     def _act(self, obs: Any) -> Any:
@@ -127,7 +123,7 @@ class RolloutAgent(Agent, Generic[_Backend]):
     def _begin_rollout(self) -> None:
         learner = self._backend()
         if learner is not vars(self).get("_learner"):
-            self._learner, self._normalization = learner, _find_normalization(self.model)
+            self._learner, self._normalization = learner, find_normalization(self.model)
         learner.begin(learner.memories.pop(self._env_index, None))
 
     def _end_rollout(self, last_obs: Any, done: bool = False, reset: bool = False) -> None:
@@ -152,7 +148,12 @@ class RolloutAgent(Agent, Generic[_Backend]):
         self._gradient_sum.total.zero_()
 
     def _backend(self) -> _Backend:
-        return self._choice.current(self)
+        backend = self._choice.current(self)
+        backend.network.gradient_sum = self._gradient_sum
+        return backend
+
+    def _backend_settings(self) -> tuple[Any, ...]:
+        return self.t_max, self.recurrent, self._gradient_sum
 
     def _models(self) -> list[nn.Module]:
         return [self.model, *(getattr(self, name) for name in self._model_copies)]
@@ -209,7 +210,7 @@ def running_mean(mean: float, value: float, decay: float, steps: int) -> float:
     return mean + (1 - decay**steps) * (value - mean)
 
 
-def _find_normalization(model: nn.Module) -> RunningNormalization | None:
+def find_normalization(model: nn.Module) -> RunningNormalization | None:
     first = model
     while isinstance(first, nn.Sequential) and len(first):
         first = first[0]

@@ -13,8 +13,8 @@ from asyncrl._backends.actor_critic import ActorCritic, EagerActorCritic, compil
 from asyncrl._checks import real_number
 from asyncrl._losses.actor_critic import LossWeights, actor_critic_loss, generalized_advantages
 from asyncrl.agents._fit import check_actor_critic
-from asyncrl.agents._rollout_agent import RolloutAgent, identity, running_mean
-from asyncrl.utils import batch_states
+from asyncrl.agents._rollout_agent import RolloutAgent, running_mean
+from asyncrl.utils._batch import batch_states, identity
 
 __all__ = ["A3C"]
 

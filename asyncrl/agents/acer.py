@@ -15,11 +15,11 @@ from asyncrl._checks import real_number, whole_number
 from asyncrl._losses.acer import AcerSettings
 from asyncrl._trees import copied, is_finite
 from asyncrl.agents._fit import check_acer
-from asyncrl.agents._rollout_agent import RolloutAgent, blame, copy_of, identity, running_mean
+from asyncrl.agents._rollout_agent import RolloutAgent, blame, copy_of, running_mean
 from asyncrl.policies import ACERContinuousActionHead, ACERDiscreteActionHead
 from asyncrl.replay_buffers import EpisodicReplayBuffer
 from asyncrl.replay_buffers._episode import Window
-from asyncrl.utils import batch_states
+from asyncrl.utils._batch import batch_states, identity
 
 __all__ = ["ACER", "ACERContinuousActionHead", "ACERDiscreteActionHead"]
 

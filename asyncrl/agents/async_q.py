@@ -14,8 +14,8 @@ from asyncrl._backends.q_learning import CompiledQ, EagerQ, QBackend
 from asyncrl._checks import real_number, whole_number
 from asyncrl._trees import copied
 from asyncrl.agents._fit import check_q_function
-from asyncrl.agents._rollout_agent import RolloutAgent, blame, copy_of, identity, running_mean
-from asyncrl.utils import batch_states
+from asyncrl.agents._rollout_agent import RolloutAgent, blame, copy_of, running_mean
+from asyncrl.utils._batch import batch_states, identity
 
 __all__ = ["AsyncQ", "NStepQ", "OneStepQ", "OneStepSarsa"]
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from asyncrl._checks import MAX_WORKERS, real_number, whole_number
-from asyncrl.agents import Agent
+from asyncrl.agents import DQN, Agent
+from asyncrl.agents._dqn_progress import LearnerPlan
 from asyncrl.agents._rollout_agent import RolloutAgent
 from asyncrl.experiments._evaluation import check_length
 
@@ -20,7 +21,13 @@ _WHOLE_NUMBERS = {
     "max_restarts": (0,),
     "keep_checkpoints": (1,),
 }
-_OPTIONAL_COUNTS = ("eval_interval", "max_episode_len", "eval_max_episode_len", "checkpoint_freq")
+_OPTIONAL_COUNTS = (
+    "eval_interval",
+    "max_episode_len",
+    "eval_max_episode_len",
+    "checkpoint_freq",
+    "max_updates",
+)
 _OPTIONAL_SECONDS = ("checkpoint_seconds", "stall_timeout")
 
 
@@ -33,6 +40,7 @@ class Settings:
     synchronous: bool = False
     steps: int
     step_offset: int
+    max_updates: int | None = None
     eval_interval: int | None
     eval_n_steps: int | None
     eval_n_episodes: int | None
@@ -101,6 +109,19 @@ class Job:
     step_hooks: Sequence[Callable[..., None]]
     evaluation_hooks: Sequence[Callable[..., None]]
     in_process: bool = False
+    learner_plan: LearnerPlan = dataclasses.field(default_factory=LearnerPlan)
+
+    @property
+    def has_learner(self) -> bool:
+        """Whether one more process, after the workers, does all the updates."""
+        return isinstance(self.agent, DQN) and not self.in_process
+
+    @property
+    def process_count(self) -> int:
+        return self.settings.processes + self.has_learner
+
+    def name(self, index: int) -> str:
+        return "The learner" if index == self.settings.processes else f"Worker {index}"
 
     def __post_init__(self) -> None:
         if not isinstance(self.agent, Agent):
@@ -108,7 +129,12 @@ class Job:
         if self.settings.synchronous and not isinstance(self.agent, RolloutAgent):
             raise ValueError(
                 f"{type(self.agent).__name__} makes its own updates, so it cannot be synchronous. "
-                "Use A3C, ACER or a Q-learning agent."
+                "Use A3C, ACER or an asynchronous Q-learning agent."
+            )
+        if self.settings.max_updates and not isinstance(self.agent, DQN):
+            raise ValueError(
+                f"max_updates is {self.settings.max_updates}, but only DQN counts its updates. "
+                "Limit the steps instead."
             )
         if not callable(self.make_env):
             raise TypeError(f"make_env is {self.make_env!r}; pass a function of (index, test).")

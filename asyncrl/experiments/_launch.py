@@ -1,6 +1,7 @@
 """What every way of training does around its run."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 from asyncrl._checks import import_extra
 from asyncrl._storage.folders import PathLike
+from asyncrl.agents import DQN
 from asyncrl.experiments._job import Job
 from asyncrl.experiments._mirror import Mirror
 from asyncrl.experiments._run import Context, Run
@@ -44,9 +46,13 @@ def launch(
         state = find_starting_point(job, folder, remote, resume, logger)
         if state is None:
             return [], None
+        cleanup.callback(job.agent._forget_rollout)
+        if isinstance(job.agent, DQN):
+            plan = dataclasses.replace(job.learner_plan, max_updates=settings.max_updates)
+            job.agent._begin_run(state.step, plan, settings.processes if job.has_learner else None)
+            cleanup.callback(job.agent._end_run)
         if note := job.agent._prepare_for_workers(not job.in_process, settings.synchronous):
             logger.info("%s", note)
-        cleanup.callback(job.agent._forget_rollout)
         with signals, remote.uploading(signals) if remote else contextlib.nullcontext():
             history = make_run(Context(job, folder, state, signals, hint, logger)).run()
     return history, signals.stop

@@ -60,6 +60,9 @@ class Pool:
     def __len__(self) -> int:
         return len(self._children)
 
+    def __contains__(self, index: int) -> bool:
+        return index in self._children
+
     def start(self, assignment: Assignment) -> None:
         method = self._job.settings.start_method
         context: Any = torch.multiprocessing.get_context(method)

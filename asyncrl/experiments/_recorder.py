@@ -25,8 +25,8 @@ class Recorder:
         self, job: Job, board: Board, folder: RunFolder, state: RunState, logger: logging.Logger
     ) -> None:
         self._agent, self._settings, self._in_process = job.agent, job.settings, job.in_process
-        self._board, self._folder, self._logger = board, folder, logger
-        self._shared_settings = SettingsView(board.settings, job.agent)
+        self._board, self._folder, self._logger, self._name = board, folder, logger, job.name
+        self.shared_settings = SettingsView(board.settings, job.agent)
         self.scoreboard = Scoreboard(
             job.settings.eval_interval, state.step, state.scores, state.pending
         )
@@ -83,7 +83,7 @@ class Recorder:
             case messages.ReplayFile():
                 self._folder.replay.note(message)
             case messages.Logged(level, text):
-                self._logger.log(level, "Worker %d: %s", worker, text)
+                self._logger.log(level, "%s: %s", self._name(worker), text)
 
     def checkpoint(self, step: int, files: messages.Files) -> None:
         keep = self._settings.keep_checkpoints
@@ -102,7 +102,7 @@ class Recorder:
     def adopt_settings(self) -> None:
         """Give the caller's agent whatever hooks have set in the workers."""
         if not self._in_process:  # There the hooks set them on this very agent.
-            self._shared_settings.adopt()
+            self.shared_settings.adopt()
 
     def stand_ins(self, step: int, files: messages.Files) -> list[Evaluation]:
         """Evaluations of `files`, for steps up to `step` whose own snapshot has not come."""

@@ -28,14 +28,14 @@ from asyncrl.replay_buffers._file import encode_episodes, read_episodes
 
 _logger = logging.getLogger(__name__)
 _NAME = re.compile(r"(\d+)-(\d+)\.npz")
-_SECONDS_BETWEEN_FILES = 10
+SECONDS_BETWEEN_FILES = 10
 
 
 class ReplayFolder:
     """The supervisor's side. Replay can be refilled, so a write that fails is only reported."""
 
     def __init__(self, path: Path, logger: logging.Logger) -> None:
-        self._path, self._logger = path, logger
+        self.path, self._logger = path, logger
         self._unwritten: dict[str, bytes | None] = {}
         self._has_warned = False
 
@@ -45,12 +45,14 @@ class ReplayFolder:
     def deal(self, workers: int) -> bool:
         """Share the files out again if the number of workers changed. Returns whether any exist."""
         files = self._list()
-        for leftover in self._path.glob(".*.asyncrl-new"):
-            leftover.unlink(missing_ok=True)
         if {owner for _, owner, _ in files} != set(range(workers)):
             for i, (_, _, path) in enumerate(files):
-                path.rename(self._path / f"{files[-1][0] + 1 + i}-{i % workers}.npz")
+                path.rename(self.path / f"{files[-1][0] + 1 + i}-{i % workers}.npz")
         return bool(files)
+
+    def tidy(self) -> None:
+        for leftover in self.path.glob(".*.asyncrl-new"):
+            leftover.unlink(missing_ok=True)
 
     def note(self, file: ReplayFile) -> None:
         self._unwritten[file.name] = file.content
@@ -61,9 +63,9 @@ class ReplayFolder:
             content = self._unwritten.pop(name)
             try:
                 if content is None:
-                    (self._path / name).unlink(missing_ok=True)
+                    (self.path / name).unlink(missing_ok=True)
                 else:
-                    replace_files(self._path, {name: content})
+                    replace_files(self.path, {name: content})
             except OSError as error:
                 if not self._has_warned:
                     cause = error.strerror or error
@@ -71,7 +73,7 @@ class ReplayFolder:
                 self._has_warned = True
 
     def _list(self) -> list[tuple[int, int, Path]]:
-        matches = [(_NAME.fullmatch(path.name), path) for path in self._path.glob("*.npz")]
+        matches = [(_NAME.fullmatch(path.name), path) for path in self.path.glob("*.npz")]
         return sorted((int(match[1]), int(match[2]), path) for match, path in matches if match)
 
 
@@ -88,7 +90,7 @@ class ReplayJournal:
         self._buffer, self._worker, self._send = buffer, worker, send
         self._files: deque[tuple[str, int]] = deque()  # With the count of episodes up to its end.
         self._number = int(files[-1].name.partition("-")[0]) if files else 0
-        self._due = time.monotonic() + _SECONDS_BETWEEN_FILES
+        self._due = time.monotonic() + SECONDS_BETWEEN_FILES
         buffer._stop_all_episodes()
         if files:
             buffer._clear()
@@ -107,7 +109,7 @@ class ReplayJournal:
             self.save()
 
     def save(self) -> None:
-        buffer, self._due = self._buffer, time.monotonic() + _SECONDS_BETWEEN_FILES
+        buffer, self._due = self._buffer, time.monotonic() + SECONDS_BETWEEN_FILES
         new = list(itertools.islice(reversed(buffer._episodes), self._count() - self._saved))
         if new:
             self._number, self._saved = self._number + 1, self._count()
@@ -148,9 +150,14 @@ def check_room(buffer: EpisodicReplayBuffer, obs: Any, settings: Settings) -> No
     for array in map(np.asarray, leaves(obs)):
         axis = stack_axis(array)
         step_bytes += array.nbytes // (1 if axis is None else array.shape[axis])
-    needed = step_bytes * min((buffer.capacity or 0) * settings.processes, settings.steps)
+    capacity = buffer.capacity or 0
+    steps = min(capacity * settings.processes, settings.steps)
+    require_room(step_bytes * steps, f"{settings.processes} x {capacity:,}")
+
+
+def require_room(needed: int, steps: str) -> None:
     if needed > (limit := memory_limit()):
         raise MisfitError(
-            f"Replay needs {needed / 1e9:,.1f} GB for {settings.processes} x {buffer.capacity:,} "
-            f"steps, but this job has {limit / 1e9:,.1f} GB of memory. Lower the buffer's capacity."
+            f"Replay needs {needed / 1e9:,.1f} GB for {steps} steps, but this job has "
+            f"{limit / 1e9:,.1f} GB of memory. Lower the buffer's capacity."
         )

@@ -6,6 +6,7 @@ import sys
 import time
 from typing import Any, NamedTuple
 
+from asyncrl.agents import DQN
 from asyncrl.experiments import _messages as messages
 from asyncrl.experiments._board import RUNNING, Board
 from asyncrl.experiments._checkpoints import RunState
@@ -14,6 +15,7 @@ from asyncrl.experiments._profile import format_profile
 from asyncrl.experiments._recorder import Recorder
 from asyncrl.experiments._run_folder import RunFolder
 from asyncrl.experiments._signals import Signals
+from asyncrl.experiments._transition_files import TransitionJournal
 from asyncrl.experiments._worker import Assignment
 from asyncrl.utils._random import derive_seed
 
@@ -31,12 +33,15 @@ class Run(abc.ABC):
     def __init__(self, context: Context) -> None:
         self._job, self._folder, state, self._signals, self._resume_hint, self._logger = context
         self._settings, self._first_step = self._job.settings, state.step
-        self._board = Board(self._settings, state.step, self._job.agent)
+        self._board = Board(self._job, state.step)
         self._recorder = Recorder(self._job, self._board, self._folder, state, self._logger)
-        self._starts = [0] * self._settings.processes
+        self._starts = [0] * self._job.process_count
         self._profiles: dict[int, messages.Profiled] = {}
         self._failure: Exception | None = None
         self._has_begun = False
+        self._journal = None
+        if isinstance(agent := self._job.agent, DQN):
+            self._journal = TransitionJournal(agent.replay_buffer, self._folder.replay)
 
     @abc.abstractmethod
     def _train(self) -> None:
@@ -58,6 +63,10 @@ class Run(abc.ABC):
 
     def _assign(self, index: int, share: int = 1) -> Assignment:
         """A worker's seed and replay, and one in `share` of the evaluations that nobody plays."""
+        if index == self._settings.processes:  # The learner.
+            self._starts[index] += 1
+            keys = self._settings.random_seeds[0], index, self._starts[index], self._first_step
+            return Assignment(index, derive_seed(*keys), {}, [])
         pending = self._recorder.scoreboard.pending.values()
         unplayed = [x for x in pending if x.result is None and x.worker in (None, index)][::share]
         for evaluation in unplayed:
@@ -79,6 +88,9 @@ class Run(abc.ABC):
                 self._failure = self._failure or ValueError(reason)
             case messages.Profiled():
                 self._profiles[worker] = message
+            case messages.CheckpointDue():
+                self._recorder.record(worker, message)
+                self._save_replay()
             case _:
                 self._recorder.record(worker, message)
 
@@ -89,12 +101,20 @@ class Run(abc.ABC):
             step = self._recorder.step
             self._recorder.checkpoint(step, self._recorder.snapshot())
             self._folder.flush(now=asked)
+            self._save_replay()
             if asked:
                 outcome = self._folder.write_error or "saved"
                 self._logger.warning("Checkpoint at step %s: %s.", f"{step:,}", outcome)
             self._last_checkpoint = time.monotonic()
         self._folder.flush()
+        if self._journal:
+            self._journal.save_if_due()
         self._recorder.progress.update(self._recorder.step, self._recorder.best_score)
+
+    def _save_replay(self) -> None:
+        if self._journal:
+            self._folder.flush()  # The weights get what room there is.
+            self._journal.save()
 
     def _should_stop(self) -> bool:
         return bool(self._signals.stop or self._failure or self._recorder.success)
@@ -112,6 +132,7 @@ class Run(abc.ABC):
         for index, profile in self._profiles.items():
             folder.write_file(f"profile-{index}.out", profile.pstats)
         folder.flush(now=True)
+        self._save_replay()
         if self._profiles:
             print(format_profile(list(self._profiles.values())), file=sys.stderr)
         if name and folder.is_written(name):

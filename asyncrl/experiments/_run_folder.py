@@ -74,6 +74,7 @@ class RunFolder:
     def begin(self, step: int, scores: str) -> None:
         """Drop what an earlier call logged past `step`, and the remains of its unfinished saves."""
         folders.tidy(self.path)
+        self.replay.tidy()
         self.write_file(SCORES, scores.encode())
         path, kept = self.path / EPISODES, _EPISODE_HEADER
         if path.exists():

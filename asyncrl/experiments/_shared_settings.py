@@ -54,7 +54,7 @@ class SettingsView:
         self._known = [place.get(agent) for place in self._places]
         self._known_steps = [0.0] * len(self._places)
 
-    def exchange(self, worker: int, step: int) -> None:
+    def exchange(self, worker: int, step: float) -> None:
         """Publish what changed here since the last call, and take up other changes."""
         changed = []
         for i, place in enumerate(self._places):

@@ -1,13 +1,16 @@
 """Work out where a call starts: afresh, at an offset, or from a checkpoint."""
 
 import logging
+import math
 
 from asyncrl._storage.folders import locate_folder
 from asyncrl._storage.saved_agent import read_manifest
+from asyncrl.agents import DQN
 from asyncrl.experiments._checkpoints import RunState, newest_checkpoint
 from asyncrl.experiments._job import Job
 from asyncrl.experiments._mirror import Mirror
 from asyncrl.experiments._run_folder import RunFolder
+from asyncrl.experiments._transition_files import load_transitions
 
 
 def find_starting_point(
@@ -38,18 +41,16 @@ def find_starting_point(
         vars(job.agent).update(
             {k: state.set_by_hooks[k] for k in job.agent.hyperparameters if k in state.set_by_hooks}
         )
-        is_finished = state.step >= settings.steps and not state.pending
+        updates = job.agent.optim_t if isinstance(job.agent, DQN) else 0
+        is_spent = state.step >= settings.steps or updates >= (settings.max_updates or math.inf)
+        is_finished = is_spent and not state.pending
         if has_succeeded or (is_finished and (folder.path / f"{state.step}_finish").exists()):
             logger.info("The run in %s is already complete.", folder.path)
             return None
         if state.step > settings.steps:
             raise ValueError(f"steps is {settings.steps}, but {path} is past that; raise steps.")
         logger.info("Resuming at step %s.", f"{state.step:,}")
-    if (
-        job.agent._replay() is not None
-        and not folder.replay.deal(settings.processes)
-        and state.step
-    ):
+    if not _restore_replay(job, folder, logger) and state.step:
         logger.warning("%s holds no replay, so the buffers are refilled.", folder.path)
     groups = [x for part in job.agent._parts().values() for x in getattr(part, "param_groups", [])]
     if groups and not job.step_hooks and all(group.get("lr") == 0 for group in groups):
@@ -57,3 +58,11 @@ def find_starting_point(
     best_scores = [x for x in (state.best_score, folder.saved_score("best")) if x is not None]
     state.best_score = max(best_scores, default=None)
     return state
+
+
+def _restore_replay(job: Job, folder: RunFolder, logger: logging.Logger) -> bool:
+    """Returns False if the agent has replay, and nothing to fill it with."""
+    if isinstance(job.agent, DQN):
+        buffer = job.agent.replay_buffer
+        return load_transitions(buffer, folder.replay, logger) or len(buffer) > 0
+    return job.agent._replay() is None or folder.replay.deal(job.settings.processes)

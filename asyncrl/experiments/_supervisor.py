@@ -4,8 +4,10 @@ import time
 from typing import Any
 
 from asyncrl._errors import WorkerError
+from asyncrl.agents._dqn_progress import LearnerPlan
 from asyncrl.experiments import _messages as messages
 from asyncrl.experiments._board import STOPPING
+from asyncrl.experiments._learner import UpdateHooks
 from asyncrl.experiments._pool import SECONDS_TO_CLOSE, Pool
 from asyncrl.experiments._run import Context, Run
 
@@ -13,11 +15,17 @@ _SECONDS_TO_STOP = 3
 
 
 class Supervisor(Run):
-    def __init__(self, context: Context, stop_event: Any, exception_event: Any) -> None:
+    def __init__(
+        self, context: Context, stop_event: Any, exception_event: Any, plan: LearnerPlan
+    ) -> None:
         super().__init__(context)
         self._stop_event, self._exception_event = stop_event, exception_event
         self._pool = Pool(self._job, self._board)
-        self._restarts = 0
+        self._restarts, self._hooks = 0, None
+        if self._job.has_learner:
+            self._hooks = UpdateHooks(
+                self._job.agent, plan, self._board, self._recorder.shared_settings
+            )
         self._ready: dict[int, messages.Ready] = {}
         self._lost: dict[int, str] = {}  # Workers that failed, and have yet to be replaced.
 
@@ -26,17 +34,23 @@ class Supervisor(Run):
             self._start_workers()
             if not self._should_stop():
                 self._begin(self._ready[0])
+                if self._hooks:
+                    self._hooks.start()
             while self._pool and not self._should_stop():
                 self._listen()
                 self._replace_lost_workers()
                 self._tick()
+                if len(self._pool) == 1 and self._settings.processes in self._pool:
+                    self._board.actors_ended[0] = True
             self._stop_workers()
         finally:
             self._pool.kill_all()
+            if self._hooks:
+                self._hooks.close(_SECONDS_TO_STOP)
 
     def _start_workers(self) -> None:
         """The first goes alone, to show that the agent fits the env before anything is written."""
-        for wanted in (1, self._settings.processes):
+        for wanted in (1, self._job.process_count):
             for index in range(len(self._ready), wanted):
                 if not self._should_stop():
                     self._pool.start(self._assign(index, share=self._settings.processes - index))
@@ -56,7 +70,7 @@ class Supervisor(Run):
 
     def _replace_lost_workers(self) -> None:
         for index in list(self._lost):
-            report = f"Worker {index} {self._lost.pop(index).rstrip()}"
+            report = f"{self._job.name(index)} {self._lost.pop(index).rstrip()}"
             if self._should_stop():
                 self._report_late_failure(report)
             elif self._restarts == self._settings.max_restarts:
@@ -80,6 +94,8 @@ class Supervisor(Run):
     def _should_stop(self) -> bool:
         if self._exception_event is not None and self._exception_event.is_set():
             self._failure = self._failure or WorkerError("The run's exception_event was set.")
+        if self._hooks and self._hooks.failure:
+            self._failure = self._failure or WorkerError(self._hooks.failure)
         asked = self._stop_event is not None and self._stop_event.is_set()
         return bool(asked) or super()._should_stop()
 
@@ -93,4 +109,4 @@ class Supervisor(Run):
                 break
             self._listen()
         for index, reason in self._lost.items():
-            self._report_late_failure(f"Worker {index} {reason.rstrip()}")
+            self._report_late_failure(f"{self._job.name(index)} {reason.rstrip()}")

@@ -7,7 +7,8 @@ from typing import Any
 
 from asyncrl._checks import MAX_WORKERS, whole_number
 from asyncrl._storage.folders import PathLike
-from asyncrl.agents import Agent
+from asyncrl.agents import DQN, Agent
+from asyncrl.agents._dqn_progress import LearnerPlan
 from asyncrl.experiments._job import Job, Settings, default_start_method
 from asyncrl.experiments._launch import launch
 from asyncrl.experiments._signals import pass_on
@@ -42,6 +43,7 @@ def train_agent_async(
     use_shared_memory: bool = True,
     *,
     envs_per_worker: int = 1,
+    max_updates: int | None = None,
     synchronous: bool = False,
     resume: bool = False,
     resume_command: str | None = None,
@@ -55,6 +57,8 @@ def train_agent_async(
     mirror_options: Mapping[str, Any] | None = None,
 ) -> Agent:
     """Train one shared agent in several worker processes, and return it.
+
+    With a DQN, the workers are actors, and one more process learns from their shared replay.
 
     Args:
         outdir: Gets scores.txt, episodes.csv and the saved agents.
@@ -82,6 +86,7 @@ def train_agent_async(
         use_shared_memory: Must be True.
         envs_per_worker: Each worker plays this many envs in turn, a rollout at a time.
             Training envs get the indices 0 to processes * envs_per_worker - 1.
+        max_updates: For DQN: end after this many updates, if `steps` has not come first.
         synchronous: Make one update from the mean gradient of all workers, after each has taken
             `t_max` steps. For A3C this is A2C. A seed then repeats a run bit for bit.
         resume: Go on from the newest whole checkpoint in `outdir`, if there is one.
@@ -101,7 +106,11 @@ def train_agent_async(
     if processes is None:
         processes = min(available_cores(), MAX_WORKERS)
     processes = whole_number("processes", processes, 1, MAX_WORKERS)
+    if agent is None and make_agent:
+        agent = make_agent(0)
+    plan = agent._take_plan() if isinstance(agent, DQN) else LearnerPlan()
     settings = Settings(
+        max_updates=plan.max_updates if max_updates is None else max_updates,
         processes=processes,
         envs_per_worker=envs_per_worker,
         synchronous=bool(synchronous),
@@ -127,14 +136,15 @@ def train_agent_async(
         raise ValueError("use_shared_memory is False, but workers learn through it; leave it on.")
     job = Job(
         settings=settings,
-        agent=make_agent(0) if agent is None and make_agent else agent,  # type: ignore[arg-type]
+        agent=agent,  # type: ignore[arg-type]
         make_agent=make_agent,
         make_env=make_env,  # type: ignore[arg-type]
         step_hooks=list(global_step_hooks),
         evaluation_hooks=list(evaluation_hooks),
+        learner_plan=plan.for_workers(),
     )
     supervise = functools.partial(
-        Supervisor, stop_event=stop_event, exception_event=exception_event
+        Supervisor, stop_event=stop_event, exception_event=exception_event, plan=plan
     )
     try:
         _, stop_signal = launch(

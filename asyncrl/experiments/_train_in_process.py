@@ -34,6 +34,7 @@ def train_agent_with_evaluation(
     eval_during_episode: bool = False,
     logger: logging.Logger | None = None,
     *,
+    max_updates: int | None = None,
     resume: bool = False,
     resume_command: str | None = None,
     checkpoint_seconds: float | None = 300,
@@ -57,6 +58,7 @@ def train_agent_with_evaluation(
     settings = Settings(
         steps=steps,
         step_offset=step_offset,
+        max_updates=max_updates,
         eval_interval=eval_interval,
         eval_n_steps=eval_n_steps,
         eval_n_episodes=eval_n_episodes,

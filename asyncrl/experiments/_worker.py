@@ -8,12 +8,19 @@ from typing import Any, NamedTuple
 
 from asyncrl._episodes import Player, info_optional, seed_unless_seeded
 from asyncrl._errors import MisfitError
+from asyncrl.agents import DQN
 from asyncrl.experiments import _messages as messages
 from asyncrl.experiments import _profile as stages
 from asyncrl.experiments._board import RUNNING, STARTING, Board
 from asyncrl.experiments._evaluation import play_games, summarise
 from asyncrl.experiments._job import Job
-from asyncrl.experiments._replay_files import ReplayJournal, check_room, check_storable
+from asyncrl.experiments._learner import pace
+from asyncrl.experiments._replay_files import (
+    ReplayJournal,
+    check_room,
+    check_storable,
+    require_room,
+)
 from asyncrl.experiments._shared_settings import SettingsView
 from asyncrl.utils._random import derive_seed, seed_generators, separate_stream
 
@@ -68,6 +75,8 @@ class Worker:
             finally:
                 if self._journal:
                     self._journal.close()
+                if isinstance(self._agent, DQN):
+                    self._agent.replay_buffer._stop_all_episodes()
             self._send(messages.Finished())
 
     def _train(self) -> None:
@@ -108,7 +117,12 @@ class Worker:
 
     def _claim_steps(self) -> Iterator[int]:
         phase, claim, last = self._board.phase, self._board.steps.increment, self._settings.steps
-        while phase[0] == RUNNING and (step := claim()) <= last:
+        is_paced = isinstance(self._agent, DQN)
+        while (
+            (not is_paced or pace(self._agent, self._keep_going))
+            and phase[0] == RUNNING
+            and (step := claim()) <= last
+        ):
             yield step
 
     def _share_settings(self, step: int) -> None:
@@ -125,8 +139,7 @@ class Worker:
     def _make_agent(self) -> None:
         if self._job.make_agent is not None:
             self._agent = self._job.make_agent(self._index)
-            vars(self._agent).update(self._job.agent._parts())
-            self._agent._forget_rollout()
+            self._agent._join(self._job.agent)
         seed = derive_seed(self._settings.random_seeds[self._index], self._index)
         self._agent._enter_worker(self._index, seed)
         self._shared_settings = SettingsView(self._board.settings, self._agent)
@@ -142,6 +155,9 @@ class Worker:
         if self._index == 0:
             with separate_stream(self._seed):
                 self._agent._check_fit(obs, env.action_space)
+        if isinstance(self._agent, DQN):
+            check_storable(obs, env.observation_space)
+            self._join_replay(self._agent, obs, env.action_space)
         if buffer is not None:
             check_storable(obs, env.observation_space)
             check_room(buffer, obs, self._settings)
@@ -149,6 +165,12 @@ class Worker:
         spaces = {"observation": str(env.observation_space), "action": str(env.action_space)}
         names = [name for name, _ in [*self._agent.get_statistics(), *_env_statistics(env)]]
         self._send(messages.Ready(spaces, names))
+
+    def _join_replay(self, agent: DQN, obs: Any, action_space: Any) -> None:
+        layout, buffer = agent._fit_env(obs, action_space), agent.replay_buffer
+        steps = min(buffer.capacity or 0, len(buffer) + self._settings.steps)
+        require_room(layout.step_bytes * steps, f"{steps:,}")
+        buffer._lay_out(layout)
 
     def _make_player(self, index: int, test: bool) -> Player:
         self._keep_going()

@@ -23,6 +23,7 @@ import torch
 from asyncrl._backends.rules import has_step_hooks
 from asyncrl.experiments import _messages as messages
 from asyncrl.experiments._cpu import use_one_core
+from asyncrl.experiments._learner import Learner
 from asyncrl.experiments._lockstep import LockstepWorker
 from asyncrl.experiments._signals import STACK_SIGNAL, leave_signals_to_supervisor
 from asyncrl.experiments._worker import Worker
@@ -89,11 +90,13 @@ def worker_main(
             faulthandler.enable(stacks.fileno())
             faulthandler.register(STACK_SIGNAL, stacks.fileno(), all_threads=True)
         job, board, assignment = parcel.contents
-        use_one_core(job.settings.processes)
+        use_one_core(job.process_count)
         # A stray NaN should drop one update, not raise in the middle of the model.
         torch.distributions.Distribution.set_default_validate_args(False)
         _forward_logs(send)
-        (LockstepWorker if job.settings.synchronous else Worker)(job, board, assignment, send).run()
+        worker = LockstepWorker if job.settings.synchronous else Worker
+        is_learner = assignment.number == job.settings.processes
+        (Learner if is_learner else worker)(job, board, assignment, send).run()
     except BaseException:
         send(messages.Failed(f"raised an exception:\n\n{traceback.format_exc()}"))
 

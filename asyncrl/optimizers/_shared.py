@@ -15,7 +15,9 @@ class _SharedState(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        group = self.param_groups[-1]
+        self._create_state(self.param_groups[-1])
+
+    def _create_state(self, group: dict[str, Any]) -> None:
         for parameter in group["params"]:
             self.state[parameter] = {
                 # A float32 count, as torch keeps, stops growing at 2**24 updates.
@@ -96,3 +98,16 @@ class SharedAdam(_SharedState, torch.optim.Adam):
 
     def _averages(self, group: dict[str, Any]) -> list[str]:
         return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
+
+
+def make_shared(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """Turn a plain Adam or RMSprop into its shared subclass, in place. Others stay as they are."""
+    kinds: dict[type, Any] = {torch.optim.Adam: SharedAdam, torch.optim.RMSprop: SharedRMSprop}
+    if kind := kinds.get(type(optimizer)):
+        saved = optimizer.state_dict()
+        optimizer.__class__ = kind
+        optimizer._patch_step_function()
+        for group in optimizer.param_groups:
+            kind._create_state(optimizer, group)
+        optimizer.load_state_dict(saved)
+    return optimizer

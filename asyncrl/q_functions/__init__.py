@@ -1,9 +1,33 @@
-"""Action values, and the heads that make them."""
+"""Action values, the heads that make them, and whole Q-functions."""
 
 from asyncrl.q_functions._action_value import (
     ContinuousActionValue,
     DiscreteActionValue,
     DiscreteActionValueHead,
 )
+from asyncrl.q_functions._fully_connected import (
+    DistributionalFCStateQFunctionWithDiscreteAction,
+    FCQuadraticStateQFunction,
+    FCStateQFunctionWithDiscreteAction,
+)
+from asyncrl.q_functions._heads import (
+    DistributionalDiscreteActionValue,
+    DistributionalHead,
+    DuelingHead,
+    QuadraticActionValue,
+    QuadraticHead,
+)
 
-__all__ = ["ContinuousActionValue", "DiscreteActionValue", "DiscreteActionValueHead"]
+__all__ = [
+    "ContinuousActionValue",
+    "DiscreteActionValue",
+    "DiscreteActionValueHead",
+    "DistributionalDiscreteActionValue",
+    "DistributionalFCStateQFunctionWithDiscreteAction",
+    "DistributionalHead",
+    "DuelingHead",
+    "FCQuadraticStateQFunction",
+    "FCStateQFunctionWithDiscreteAction",
+    "QuadraticActionValue",
+    "QuadraticHead",
+]

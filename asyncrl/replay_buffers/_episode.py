@@ -82,9 +82,7 @@ class EpisodeWriter:
         if self._structure == 0:
             self._tracks[0].add(next_obs)
         else:
-            for track, array in zip(
-                self._tracks, _in_order(self._structure, next_obs), strict=True
-            ):
+            for track, array in zip(self._tracks, in_order(self._structure, next_obs), strict=True):
                 track.add(array)
         self._steps.append((np.array(action), reward, np.array(behaviour, np.float32)))
 
@@ -98,12 +96,12 @@ class EpisodeWriter:
         return len(self._tracks) - 1
 
 
-def _in_order(structure: Any, obs: Any) -> list[Any]:
+def in_order(structure: Any, obs: Any) -> list[Any]:
     """The arrays of `obs` in the order of `structure`, whatever the order of its own keys."""
     if isinstance(structure, int):
         return leaves(obs)
     keys = structure if isinstance(structure, dict) else range(len(structure))
-    return [array for key in keys for array in _in_order(structure[key], obs[key])]
+    return [array for key in keys for array in in_order(structure[key], obs[key])]
 
 
 class _TrackWriter:

@@ -1,9 +1,10 @@
 """Episodes as a NumPy .npz archive, without pickles. docs/formats.md describes it."""
 
+import contextlib
 import io
 import json
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def encode_episodes(episodes: Sequence[Episode]) -> bytes:
     tracks = list(zip(*(episode.tracks for episode in episodes), strict=True))
     header = {
         "format": FORMAT,
-        "structure": _structure_to_json(episodes[0].structure) if episodes else None,
+        "structure": structure_to_json(episodes[0].structure) if episodes else None,
         "axes": [column[0].axis for column in tracks],
     }
     parts: dict[str, list[NDArray[Any]]] = {
@@ -46,27 +47,40 @@ def encode_episodes(episodes: Sequence[Episode]) -> bytes:
 
 def read_episodes(path: Path) -> list[Episode]:
     """Raises ValueError unless the file is whole."""
+    with open_archive(path, FORMAT, "episodes") as (header, archive):
+        return _decode(header, archive)
+
+
+@contextlib.contextmanager
+def open_archive(source: Path | bytes, version: int, kind: str) -> Iterator[tuple[Any, Any]]:
+    """A replay file's header and arrays. Any error in the block counts as damage to the file."""
+    refusal = None
     try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+        opened = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+        with opened as file, np.load(file, allow_pickle=False) as archive:
             header = json.loads(archive["header.json"])
-            if header["format"] > FORMAT:
-                raise NewerFormatError(
-                    f"{path} has format {header['format']}, newer than {FORMAT}; upgrade asyncrl."
+            if (found := header.get("kind", "episodes")) != kind:
+                refusal = ValueError(f"{source!s} holds {found}, not {kind}; use another buffer.")
+            elif header["format"] > version:
+                refusal = NewerFormatError(
+                    f"{source!s} has format {header['format']}, newer than {version}; "
+                    "upgrade asyncrl."
                 )
-            return _decode(header, archive)
-    except NewerFormatError:
-        raise
+            else:
+                yield header, archive
     except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error.strerror or error}.") from error
+        raise ValueError(f"Cannot read {source!s}: {error.strerror or error}.") from error
     except Exception as error:  # zipfile, zlib and NumPy report damage through many types.
-        raise ValueError(f"Cannot read {path}: it is damaged, or is no replay file.") from error
+        raise ValueError(f"Cannot read {source!s}: it is damaged, or is no replay file.") from error
+    if refusal:
+        raise refusal
 
 
 def _decode(header: dict[str, Any], archive: Any) -> list[Episode]:
     lengths = archive["lengths"]
     if not len(lengths):
         return []
-    structure, columns = _structure_from_json(header["structure"]), []
+    structure, columns = structure_from_json(header["structure"]), []
     if leaves(structure) != list(range(len(header["axes"]))) or lengths.min() < 1:
         raise ValueError("The header does not describe the arrays.")
     for i, axis in enumerate(header["axes"]):
@@ -93,14 +107,14 @@ def _split(array: NDArray[Any], lengths: NDArray[Any]) -> list[NDArray[Any]]:
     return [part.copy() for part in np.split(array, lengths.cumsum()[:-1])]
 
 
-def _structure_to_json(structure: Any) -> Any:
+def structure_to_json(structure: Any) -> Any:
     """A dict becomes a list of pairs, since JSON's own keys must be text."""
     if isinstance(structure, dict):
-        return {"dict": [[key, _structure_to_json(x)] for key, x in structure.items()]}
-    return list(map(_structure_to_json, structure)) if isinstance(structure, tuple) else structure
+        return {"dict": [[key, structure_to_json(x)] for key, x in structure.items()]}
+    return list(map(structure_to_json, structure)) if isinstance(structure, tuple) else structure
 
 
-def _structure_from_json(fields: Any) -> Any:
+def structure_from_json(fields: Any) -> Any:
     if isinstance(fields, dict):
-        return {key: _structure_from_json(item) for key, item in fields["dict"]}
-    return tuple(map(_structure_from_json, fields)) if isinstance(fields, list) else fields
+        return {key: structure_from_json(item) for key, item in fields["dict"]}
+    return tuple(map(structure_from_json, fields)) if isinstance(fields, list) else fields

@@ -5,6 +5,10 @@ import numpy as np
 import torch
 
 
+def identity(obs: Any) -> Any:
+    return obs
+
+
 def batch_states(states: Sequence[Any], device: torch.device, phi: Callable[[Any], Any]) -> Any:
     """Apply `phi` to each observation and stack copies of the results.
 

@@ -1,0 +1,47 @@
+"""Shared memory whose size may be settled after the processes that use it have started."""
+
+import mmap
+import os
+import tempfile
+import weakref
+from multiprocessing import context, reduction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Arena:
+    """A file without a name, which starts as zeros. Only the pages that are used take memory.
+
+    On Linux it lies outside /dev/shm, so that mount's size is no limit.
+    """
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self._descriptor = _nameless_file() if descriptor is None else descriptor
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def map(self, size: int) -> NDArray[np.uint8]:
+        """The first `size` bytes. Only one process at a time may ask for more than there are."""
+        if os.fstat(self._descriptor).st_size < size:
+            os.ftruncate(self._descriptor, size)
+        return np.frombuffer(mmap.mmap(self._descriptor, size), np.uint8)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _attach, (reduction.DupFd(self._descriptor),)
+
+
+def is_starting_a_process() -> bool:
+    """Whether what is being pickled goes to a new process, which can inherit an Arena."""
+    return context.get_spawning_popen() is not None
+
+
+def _attach(duplicate: Any) -> Arena:
+    return Arena(duplicate.detach())
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("asyncrl-replay")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

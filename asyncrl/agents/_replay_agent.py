@@ -1,0 +1,309 @@
+"""DQN's side of the trainer's contract: its state, its guards, and its actors and learner."""
+
+import abc
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+from asyncrl._backends.choice import BackendChoice
+from asyncrl._backends.dqn import CompiledDqn, DqnBackend, EagerDqn, evaluate, unbatch
+from asyncrl._backends.warm_up import warm_up_dqn
+from asyncrl._checks import MAX_WORKERS, whole_number
+from asyncrl._errors import MisfitError
+from asyncrl._trees import is_finite
+from asyncrl.agents._agent import MOST_DROPPED_IN_A_ROW, Agent
+from asyncrl.agents._dqn_handles import Flag, Handle
+from asyncrl.agents._dqn_progress import DUE, STEPS, UPDATES, LearnerPlan, Progress
+from asyncrl.agents._fit import check_dqn, run_once
+from asyncrl.agents._rollout_agent import copy_of, find_normalization
+from asyncrl.explorers import Explorer
+from asyncrl.nn import Recurrent, RunningNormalization
+from asyncrl.optimizers._shared import make_shared
+from asyncrl.replay_buffers import ReplayBuffer
+from asyncrl.replay_buffers._layout import Layout
+
+_logger = logging.getLogger(__name__)
+_Hook = Callable[[Any, Any, int], None]
+_OF_ONE_RUN = ("_plan", "_has_learner", "_actors")
+_NORMALIZATION_BATCH = 32
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
+
+
+class ReplayAgent(Agent):
+    """Steps call for updates, and whoever learns does them: this process, or a learner."""
+
+    saved_attributes = ("model", "optimizer", "target_model", "progress")
+    _model_copies = ("target_model",)
+    _optional_parts = ("progress", "explorer")
+    _needs_distribution = False
+
+    replay_start_size: int
+    minibatch_size: int
+    double: bool
+    clip_delta: bool
+    eval_epsilon: float
+    max_grad_norm: float | None
+    device: torch.device
+    _last: tuple[Any, Any] | None  # The observation and action that await their result.
+    _normalization: RunningNormalization | None
+    _inputs: list[Any]
+
+    _plan, _has_learner, _actors = LearnerPlan(), False, 1
+    _bounds: tuple[Any, Any] | None = None
+    _refused = _refused_in_a_row = 0
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        replay_buffer: ReplayBuffer,
+        explorer: Explorer,
+        phi: Callable[[Any], Any],
+        batch_states: Callable[..., Any],
+        backend: str,
+    ) -> None:
+        if not isinstance(replay_buffer, ReplayBuffer):
+            raise TypeError(f"replay_buffer is {replay_buffer!r}; pass a ReplayBuffer.")
+        if not isinstance(explorer, Explorer):
+            raise TypeError(f"explorer is {explorer!r}; pass one from asyncrl.explorers.")
+        if isinstance(model, Recurrent):
+            raise ValueError("The model is recurrent; give it to A3C or ACER with recurrent=True.")
+        if (capacity := replay_buffer.capacity or math.inf) < self.replay_start_size:
+            raise ValueError(
+                f"replay_start_size is {self.replay_start_size}, but the buffer holds only "
+                f"{capacity} transitions, so learning would never start. Lower it."
+            )
+        self.model, self.target_model = model.cpu(), copy_of(model)
+        self.optimizer, self.replay_buffer = make_shared(optimizer), replay_buffer
+        self.explorer, self.phi, self.batch_states = explorer, phi, batch_states
+        self.progress = Progress()
+        self._choice: BackendChoice[DqnBackend] = BackendChoice(backend)
+        self._forget_rollout()
+        self._backend()  # Refuses now, if the backend that was asked for cannot run this model.
+
+    @abc.abstractmethod
+    def _update(self) -> None: ...
+
+    @property
+    def backend(self) -> str:
+        """The backend in use: "compiled" or "torch"."""
+        return self._backend().name
+
+    @property
+    def cumulative_steps(self) -> int:
+        """The steps that all actors have taken."""
+        return self.progress.count(STEPS)
+
+    @property
+    def optim_t(self) -> int:
+        """The updates done, with any that were dropped."""
+        return self.progress.count(UPDATES)
+
+    t = cumulative_steps
+
+    def get_statistics(self) -> list[tuple[str, float]]:
+        averages, held = self.progress.statistics(), self.replay_buffer._held_states()
+        held_q = math.nan if held is None else evaluate(self, unbatch(held)).max.mean().item()
+        return [
+            ("average_q", averages["average_q"]),
+            ("average_loss", averages["average_loss"]),
+            ("cumulative_steps", self.cumulative_steps),
+            ("n_updates", self.optim_t),
+            ("rlen", len(self.replay_buffer)),
+            ("held_q", held_q),
+            ("average_td_error", averages["average_td_error"]),
+            ("epsilon", self.explorer.compute_epsilon(self._explorer_step())),
+        ]
+
+    def setup_actor_learner_training(
+        self,
+        n_actors: int,
+        update_counter: Any = None,
+        n_updates: int | None = None,
+        actor_update_interval: int = 8,
+        step_hooks: Sequence[_Hook] = (),
+        optimizer_step_hooks: Sequence[_Hook] = (),
+    ) -> tuple[Callable[[int], Self], Handle, Handle, Flag]:
+        """PFRL's way to prepare a run. `train_agent_async(agent=...)` needs none of it.
+
+        Args:
+            n_actors: The `processes` of the run. Each explores by its share of the steps.
+            update_counter: A `multiprocessing.Value`, which follows the count of updates.
+            n_updates: End the run after this many.
+            actor_update_interval: Actors read the weights at least every so many updates.
+            step_hooks, optimizer_step_hooks: Called in this process after update i, as
+                (None, agent, i * update_interval) and (None, agent, i). The learner waits.
+
+        Returns:
+            `make_agent`, the learner, the poller and `exception_event`. Pass the learner's
+            `stop_event` too.
+        """
+        whole_number("n_actors", n_actors, 1, MAX_WORKERS)
+        for hook in [*step_hooks, *optimizer_step_hooks]:
+            if not callable(hook):
+                raise TypeError(f"The hook {hook!r} cannot be called; pass a function.")
+        self._next_plan = LearnerPlan(
+            max_updates=None if n_updates is None else whole_number("n_updates", n_updates),
+            actor_update_interval=whole_number("actor_update_interval", actor_update_interval),
+            explores_by_own_steps=True,
+            update_counter=update_counter,
+            step_hooks=tuple(step_hooks),
+            optimizer_step_hooks=tuple(optimizer_step_hooks),
+        )
+        return lambda index: self, Handle(), Handle(), Flag()
+
+    # For the algorithm.
+
+    def _backend(self) -> DqnBackend:
+        return self._choice.current(self)
+
+    def _explorer_step(self) -> int:
+        steps = self._global_step - 1 if self._global_step else self.cumulative_steps
+        return steps // self._actors if self._plan.explores_by_own_steps else steps
+
+    def _weights_version(self) -> int:
+        return self.optim_t // (self._plan.actor_update_interval if self._has_learner else 1)
+
+    def _within_bounds(self, action: Any) -> Any:
+        """Replay must hold the action that the env will get."""
+        if self._bounds is None:
+            return action
+        return np.clip(np.ravel(action), *self._bounds).astype(np.float32)
+
+    def _has_enough_replay(self) -> bool:
+        return len(self.replay_buffer) >= max(self.replay_start_size, 1)
+
+    def _has_update_to_do(self) -> bool:
+        if self.progress.backlog <= 0 or self.optim_t >= (self._plan.max_updates or math.inf):
+            return False
+        return len(self.replay_buffer) > 0
+
+    def _admit(self, reward: float, observations: Any) -> bool:
+        """Whether a step is finite. Reports one that is not, and stops if all are."""
+        is_reward_finite = abs(reward) <= _LARGEST_REWARD
+        if is_reward_finite and is_finite([observations]):
+            self._refused_in_a_row = 0
+            return True
+        problem = "observation" if is_reward_finite else "reward"
+        self._refused += 1
+        self._refused_in_a_row += 1
+        if self._refused_in_a_row >= MOST_DROPPED_IN_A_ROW:
+            raise FloatingPointError(
+                f"{self._refused_in_a_row} steps in a row had a non-finite {problem}. "
+                "The weights and the replay are intact; mend its source, then resume."
+            )
+        if self._refused.bit_count() == 1:  # The 1st, 2nd, 4th and so on.
+            _logger.warning(
+                "Kept a step out of replay for a non-finite %s (%d so far).", problem, self._refused
+            )
+        return False
+
+    def _normalize(self, obs: Any) -> None:
+        if self._normalization is not None:
+            self._inputs.append(np.array(self.phi(obs)))
+            if len(self._inputs) == _NORMALIZATION_BATCH:
+                self._normalization.update(self._inputs)
+                self._inputs = []
+
+    # For the choice of a backend.
+
+    def _models(self) -> list[nn.Module]:
+        return [self.model, self.target_model]
+
+    def _backend_settings(self) -> tuple[Any, ...]:
+        return self.minibatch_size, self._has_learner
+
+    def _replaced_method(self) -> None:
+        return
+
+    def _compiled_backend(self) -> DqnBackend:
+        return CompiledDqn(self)
+
+    def _torch_backend(self) -> DqnBackend:
+        return EagerDqn(self)
+
+    # For the trainer.
+
+    def _parts(self) -> dict[str, Any]:
+        self._publish()
+        has_state = isinstance(self.explorer, nn.Module)
+        return {**super()._parts(), **({"explorer": self.explorer} if has_state else {})}
+
+    def _publish(self) -> None:
+        """Bring the state back from the GPU, if this process learns on one."""
+        for backend in self._choice.built():
+            backend.publish(everything=True)
+
+    def _join(self, shared: Any) -> None:
+        super()._join(shared)
+        vars(self).update({x: getattr(shared, x) for x in ("replay_buffer", *_OF_ONE_RUN)})
+
+    def _take_plan(self) -> LearnerPlan:
+        """What `setup_actor_learner_training` asked for. It serves one run."""
+        return vars(self).pop("_next_plan", None) or LearnerPlan()
+
+    def _begin_run(self, step: int, plan: LearnerPlan, actors: int | None) -> None:
+        """`actors` is None where this process does the learning too."""
+        self._plan, self._has_learner, self._actors = plan, actors is not None, actors or 1
+        self.progress.start_at(step)
+        if not self._has_enough_replay():  # What was due cannot be done until it has refilled.
+            self.progress.add(DUE, -self.progress.backlog)
+
+    def _end_run(self) -> None:
+        self._publish()
+        self.replay_buffer._stop_all_episodes()
+        for name in _OF_ONE_RUN:
+            vars(self).pop(name, None)
+
+    def _is_budget_spent(self) -> bool:
+        return self.progress.count(DUE) >= (self._plan.max_updates or math.inf)
+
+    def _enter_worker(self, index: int, lasting_seed: int) -> None:
+        super()._enter_worker(index, lasting_seed)
+        self.explorer._enter_actor(index, self._actors)
+
+    def _check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
+        check_dqn(run_once(lambda: evaluate(self, [obs])), action_space, self._needs_distribution)
+        is_box, serves = isinstance(action_space, gym.spaces.Box), self.explorer._serves
+        if serves == ("Discrete" if is_box else "Box"):
+            raise MisfitError(
+                f"{type(self.explorer).__name__} explores {serves} actions, but the env has "
+                f"{action_space}. Use {'AdditiveOU' if is_box else 'an epsilon-greedy explorer'}."
+            )
+        if self.eval_epsilon and is_box:
+            raise MisfitError(f"eval_epsilon is {self.eval_epsilon}; leave it at 0 for a Box.")
+
+    def _fit_env(self, obs: Any, action_space: gym.Space[Any]) -> Layout:
+        """The layout of this env's transitions. Raises MisfitError if the buffer has another."""
+        self._bounds = None
+        if isinstance(action_space, gym.spaces.Box):
+            self._bounds = action_space.low.ravel(), action_space.high.ravel()
+        action = np.zeros(len(self._bounds[0])) if self._bounds else 0
+        layout = Layout.of(obs, action, self.replay_buffer.num_steps)
+        if (store := self.replay_buffer._find_store()) is not None and store.layout != layout:
+            raise MisfitError(
+                f"The buffer holds {store.layout.describe()}, but this env has "
+                f"{layout.describe()}. Use a new buffer, or a new outdir."
+            )
+        return layout
+
+    def _warm_up(self, synchronous: bool) -> str:
+        name = self._backend().name
+        warm_up_dqn(is_compiled=name == "compiled")
+        return f"Using the {name} backend: {self._choice.reason}."
+
+    def _forget_rollout(self) -> None:
+        self._last, self._inputs = None, []
+        self._normalization = find_normalization(self.model)
+        self._choice = BackendChoice(self._choice.requested)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy builds its own backend."""
+        self._publish()
+        return {**vars(self), "_choice": BackendChoice(self._choice.requested), "_last": None}

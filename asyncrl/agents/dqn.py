@@ -1,0 +1,216 @@
+"""Deep Q-learning (Mnih et al. 2015), and the improvements that combine with it."""
+
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import nn
+
+from asyncrl._backends.device import find_device
+from asyncrl._backends.dqn import evaluate, greedy_action
+from asyncrl._checks import one_of, real_number, whole_number
+from asyncrl._losses.dqn import Lesson
+from asyncrl._trees import copied, is_finite
+from asyncrl.agents._dqn_progress import DUE, STEPS, UPDATES
+from asyncrl.agents._replay_agent import ReplayAgent
+from asyncrl.explorers import AdditiveOU, Explorer, Greedy, ParameterNoise
+from asyncrl.explorers._epsilon_greedy import EpsilonGreedy
+from asyncrl.replay_buffers import PrioritizedReplayBuffer, ReplayBuffer
+from asyncrl.utils._batch import batch_states, identity
+
+__all__ = ["DQN", "CategoricalDQN", "CategoricalDoubleDQN", "DoubleDQN"]
+
+# These never look at the values, so a random action needs no forward pass.
+_BLIND = {kind.select_action for kind in (EpsilonGreedy, Greedy, AdditiveOU)}
+
+
+class DQN(ReplayAgent):
+    """Act with an explorer, store each step, and learn from batches of stored steps.
+
+    The parts choose the variant. The model's head makes it dueling, distributional (C51) or
+    continuous (NAF), and the buffer makes it prioritized or n-step. `train_agent_async` runs it
+    as actors and one learner, and `train_agent_with_evaluation` in one process.
+
+    Args:
+        q_function: Maps a batch of observations to values [B, actions], or ends in a head.
+        optimizer: A plain Adam or RMSprop becomes its shared kind.
+        gpu: The number of a GPU to learn on. None or -1: the CPU. Acting stays on the CPU.
+        replay_start_size: Learning begins when the buffer holds this many transitions.
+        update_interval, n_times_update: So many updates follow every so many steps.
+        target_update_interval: Steps between moves of `target_model`.
+        target_update_method: "hard" copies the model; "soft" moves `soft_update_tau` of the way.
+        clip_delta: Use the Huber loss, and not half the squared error. C51 has a loss of its own.
+        batch_accumulator: The "mean" or the "sum" of a batch's losses.
+        phi, batch_states, max_grad_norm, backend: As for `A3C`. Replay stores what `phi` takes.
+        episodic_update_len, recurrent: Must be left as they are.
+        logger: Has no effect.
+        double: The model picks the next action, and the target values it.
+        eval_epsilon: The chance of a random Discrete action in evaluation.
+    """
+
+    hyperparameters = (
+        *("gamma", "replay_start_size", "minibatch_size", "update_interval", "n_times_update"),
+        *("target_update_interval", "target_update_method", "soft_update_tau", "clip_delta"),
+        *("batch_accumulator", "max_grad_norm", "double", "eval_epsilon"),
+    )
+    double = False
+
+    def __init__(
+        self,
+        q_function: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        replay_buffer: ReplayBuffer,
+        gamma: float,
+        explorer: Explorer,
+        gpu: int | None = None,
+        replay_start_size: int = 50_000,
+        minibatch_size: int = 32,
+        update_interval: int = 1,
+        target_update_interval: int = 10_000,
+        clip_delta: bool = True,
+        phi: Callable[[Any], Any] = identity,
+        target_update_method: Literal["hard", "soft"] = "hard",
+        soft_update_tau: float = 0.01,
+        n_times_update: int = 1,
+        batch_accumulator: Literal["mean", "sum"] = "mean",
+        episodic_update_len: None = None,
+        logger: logging.Logger | None = None,
+        batch_states: Callable[..., Any] = batch_states,
+        recurrent: bool = False,
+        max_grad_norm: float | None = None,
+        *,
+        double: bool | None = None,
+        eval_epsilon: float = 0.0,
+        backend: Literal["auto", "torch", "compiled"] = "auto",
+    ) -> None:
+        if recurrent or episodic_update_len is not None:
+            raise ValueError("DQN has no recurrent form; use A3C or ACER for an agent with memory.")
+        if max_grad_norm is not None:
+            real_number("max_grad_norm", max_grad_norm)
+        self.gamma, self.device = real_number("gamma", gamma, 0, 1), find_device(gpu)
+        self.replay_start_size = whole_number("replay_start_size", replay_start_size, 0)
+        self.minibatch_size = whole_number("minibatch_size", minibatch_size, 1, 2**20)
+        self.update_interval = whole_number("update_interval", update_interval)
+        self.n_times_update = whole_number("n_times_update", n_times_update)
+        self.target_update_interval = whole_number("target_update_interval", target_update_interval)
+        method = one_of("target_update_method", target_update_method, "hard", "soft")
+        self.target_update_method = method
+        self.soft_update_tau = real_number("soft_update_tau", soft_update_tau, 0, 1)
+        self.batch_accumulator = one_of("batch_accumulator", batch_accumulator, "mean", "sum")
+        self.eval_epsilon = real_number("eval_epsilon", eval_epsilon, 0, 1)
+        self.clip_delta, self.max_grad_norm = bool(clip_delta), max_grad_norm
+        self.double = self.double if double is None else bool(double)
+        super().__init__(q_function, optimizer, replay_buffer, explorer, phi, batch_states, backend)
+
+    def act(self, obs: Any, info: Mapping[str, Any] | None = None) -> Any:
+        if not self.training:
+            return self._play(obs)
+        obs, explorer = copied(obs), self.explorer
+        explorer._env_index, t = self._env_index, self._explorer_step()
+        if type(explorer).select_action in _BLIND:
+            greedy = functools.partial(self._backend().greedy_action, obs, self._weights_version())
+            action = explorer.select_action(t, greedy)
+        else:
+            value = self._exploring_value(obs, t)
+            action = explorer.select_action(t, lambda: greedy_action(value), action_value=value)
+        self._last = obs, action = obs, self._within_bounds(action)
+        return action
+
+    def observe(
+        self,
+        obs: Any,
+        reward: float,
+        done: bool,
+        reset: bool,
+        info: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not self.training:
+            return
+        steps = self.progress.add(STEPS)
+        self._store(reward, obs, done, reset)
+        if not self._has_learner and steps % self.target_update_interval == 0:
+            self._move_target(1)
+        if steps % self.update_interval == 0 and self._has_enough_replay():
+            self.progress.add(DUE, int(self.n_times_update))
+        while not self._has_learner and self._has_update_to_do():
+            self._update()
+
+    def _store(self, reward: float, obs: Any, done: bool, reset: bool) -> None:
+        if self._last is None:
+            raise RuntimeError("There is no action to learn from; call act before each observe.")
+        (state, action), self._last, buffer = self._last, None, self.replay_buffer
+        is_sound = self._admit(reward, state if done else (state, obs))
+        if is_sound:
+            next_state = None if done and not is_finite([obs]) else obs
+            buffer.append(state, action, reward, next_state, None, done, self._env_index)
+            self._normalize(state)
+        if reset or not is_sound:
+            buffer.stop_current_episode(self._env_index)
+        if done or reset:
+            self.explorer._end_episode()
+
+    def _update(self) -> None:
+        """Learn from one batch. In actor-learner training, only the learner calls this."""
+        buffer, size, gamma = self.replay_buffer, int(self.minibatch_size), np.float32(self.gamma)
+        buffer._hold_states()
+        batch = buffer.sample(size)
+        lesson = Lesson(
+            actions=batch.actions,
+            returns=batch.rewards @ gamma ** np.arange(buffer.num_steps, dtype=np.float32),
+            discounts=gamma ** batch.lengths.astype(np.float32) * ~batch.terminal,
+            weights=batch.weights / (size if self.batch_accumulator == "mean" else 1),
+        )
+        backend = self._backend()
+        outcome = backend.learn(batch.states, batch.next_states, lesson)
+        updates = self.optim_t + 1
+        self._note_update(outcome.problem)
+        if not outcome.problem:
+            self.progress.note_update(outcome.mean_q, outcome.loss, outcome.mean_td_error)
+            if isinstance(buffer, PrioritizedReplayBuffer):
+                buffer.update_errors(outcome.surprises)
+        if self._has_learner:  # Its clock is the steps that its updates stand for.
+            period = self.target_update_interval * self.n_times_update / self.update_interval
+            self._move_target(int(updates // period - (updates - 1) // period))
+        if not self._has_learner or updates % self._plan.actor_update_interval == 0:
+            backend.publish(everything=False)
+        self.progress.add(UPDATES)
+
+    def _move_target(self, times: int) -> None:
+        if times:
+            is_soft = self.target_update_method == "soft"
+            self._backend().move_target(keep=(1 - self.soft_update_tau) ** times if is_soft else 0)
+
+    def _exploring_value(self, obs: Any, t: int) -> Any:
+        if not isinstance(self.explorer, ParameterNoise):
+            return self._backend().action_value(obs, self._weights_version())
+        weights = self.explorer._noisy_weights(
+            t, obs, self.model, lambda *arguments: evaluate(self, *arguments).q_values
+        )
+        return evaluate(self, [obs], weights)
+
+    def _play(self, obs: Any) -> Any:
+        backend, version = self._backend(), self._weights_version()
+        if self.eval_epsilon and np.random.random() < self.eval_epsilon:
+            return np.random.randint(backend.action_value(obs, version).q_values.shape[1])
+        return backend.greedy_action(obs, version)
+
+
+class DoubleDQN(DQN):
+    """`DQN` with `double=True` (van Hasselt et al. 2016)."""
+
+    double = True
+
+
+class CategoricalDQN(DQN):
+    """`DQN` for a model that ends in a `DistributionalHead` (Bellemare et al. 2017)."""
+
+    _needs_distribution = True
+
+
+class CategoricalDoubleDQN(CategoricalDQN):
+    """`CategoricalDQN` with `double=True`."""
+
+    double = True

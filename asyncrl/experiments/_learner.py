@@ -1,0 +1,131 @@
+"""Actor-learner training: the learner's loop, and the pace that holds the actors to it."""
+
+import contextlib
+import math
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from asyncrl.agents._dqn_progress import LearnerPlan
+from asyncrl.experiments import _messages as messages
+from asyncrl.experiments._board import RUNNING, STARTING, Board
+from asyncrl.experiments._job import Job
+from asyncrl.experiments._shared_settings import SettingsView
+from asyncrl.utils._random import seed_generators
+
+_LEAD = 32  # Updates that may be due before actors wait. It smooths over uneven steps.
+_LEARNER = -1  # Its place among the processes.
+_SHORTEST_NAP, _LONGEST_NAP = 1e-4, 1e-2
+_SECONDS_BETWEEN_PUBLISHING = 1
+
+
+def wait_until(condition: Callable[[], bool], keep_going: Callable[[], bool]) -> bool:
+    """Poll, so that a process that dies blocks nobody. Returns False if the run is stopping."""
+    nap = _SHORTEST_NAP
+    while not condition():
+        if not keep_going():
+            return False
+        time.sleep(nap)
+        nap = min(2 * nap, _LONGEST_NAP)
+    return True
+
+
+def pace(agent: Any, keep_going: Callable[[], bool]) -> bool:
+    """Hold an actor while the learner is behind. Returns whether it may take another step."""
+    progress = agent.progress
+    if agent._has_learner and progress.backlog > _LEAD:
+        wait_until(lambda: progress.backlog <= _LEAD // 2 or agent._is_budget_spent(), keep_going)
+    return not agent._is_budget_spent()
+
+
+class Learner:
+    """Does the updates that the actors' steps call for, until all actors have ended."""
+
+    def __init__(self, job: Job, board: Board, assignment: Any, send: Callable[..., None]) -> None:
+        self._agent: Any = job.agent
+        self._board, self._send = board, send
+        self._index, self._seed = assignment.number, assignment.seed
+
+    def run(self) -> None:
+        agent, board = self._agent, self._board
+        seed_generators(self._seed)
+        agent._enter_worker(self._index, self._seed)
+        settings, last_published = SettingsView(board.settings, agent), time.monotonic()
+        self._send(messages.Ready({}, []))
+        while board.phase[0] == STARTING:
+            time.sleep(0.005)
+        try:
+            while self._wait_for_work():
+                settings.adopt()
+                agent._update()
+                if time.monotonic() > last_published + _SECONDS_BETWEEN_PUBLISHING:
+                    agent._publish()
+                    last_published = time.monotonic()
+        finally:
+            agent._publish()
+        self._send(messages.Finished())
+
+    def _wait_for_work(self) -> bool:
+        agent, board = self._agent, self._board
+
+        def hooks_have_run() -> bool:
+            return board.hooked[0] >= agent.optim_t
+
+        def has_news() -> bool:
+            return bool(board.actors_ended[0] or agent._has_update_to_do())
+
+        # No heartbeat here, so that a hook that blocks counts as a stall.
+        if not wait_until(hooks_have_run, lambda: board.phase[0] == RUNNING):
+            return False
+        wait_until(has_news, self._keep_going)
+        return self._keep_going() and agent._has_update_to_do()
+
+    def _keep_going(self) -> bool:
+        self._board.heartbeats[self._index] += 1
+        return self._board.phase[0] == RUNNING
+
+
+class UpdateHooks:
+    """Calls a plan's hooks in the caller's process, on a thread, after each of the updates."""
+
+    def __init__(self, agent: Any, plan: LearnerPlan, board: Board, settings: SettingsView) -> None:
+        self._agent = agent
+        self._plan, self._board, self._settings = plan, board, settings
+        self._stamp = 0.0
+        self._thread = threading.Thread(target=self._run, name="asyncrl-hooks", daemon=True)
+        self._is_closed = False
+        self.failure: str | None = None
+        if plan != plan.for_workers():
+            board.hooked[0] = self._agent.optim_t
+
+    def start(self) -> None:
+        if self._board.hooked[0] <= self._agent.optim_t:
+            self._thread.start()
+
+    def close(self, seconds: float) -> None:
+        self._is_closed = True
+        with contextlib.suppress(RuntimeError):  # It was never started.
+            self._thread.join(seconds)
+
+    def _run(self) -> None:
+        agent, hooked = self._agent, self._board.hooked
+        try:
+            while wait_until(lambda: agent.optim_t > hooked[0], lambda: not self._is_closed):
+                self._call(hooked[0] + 1)
+                hooked[0] += 1
+        except BaseException:
+            self.failure = f"A hook of the learner raised an exception:\n\n{traceback.format_exc()}"
+
+    def _call(self, update: int) -> None:
+        agent, plan = self._agent, self._plan
+        if plan.update_counter is not None:
+            plan.update_counter.value += 1
+        for hook in plan.optimizer_step_hooks:
+            hook(None, agent, update)
+        for hook in plan.step_hooks:
+            hook(None, agent, update * agent.update_interval)
+        # Several updates may fall on one step, and only a later stamp is taken up.
+        self._stamp = max(math.nextafter(self._stamp, math.inf), self._board.steps.value)
+        self._settings.exchange(_LEARNER, self._stamp)

@@ -1,0 +1,152 @@
+"""A buffer's shared memory: a ring of transitions, and a ring of frames for each field."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncrl._kernels import ring as kernels
+from asyncrl._kernels.jit import Bytes, Ints
+from asyncrl._kernels.ring import COUNT, PERIOD
+from asyncrl._memory.arena import Arena
+from asyncrl._memory.limit import memory_limit
+from asyncrl.replay_buffers._layout import Layout
+
+HELD_STATES = 128
+_HEADER_BYTES = 1 << 20
+_CACHE_LINE = 64
+_SPARE_FRAMES = 256
+_MOST_BY_DEFAULT = 2**24
+
+# The cells of `Store.totals`.
+MISSING, OLDEST, HELD, BATCHES, PRIORITIZED, MAX_PRIORITY = range(6)
+
+
+class Ring:
+    def __init__(self, rows: Bytes, stamps: Ints, cursor: Ints) -> None:
+        self.rows, self.stamps, self.cursor = self.arrays = rows, stamps, cursor
+
+    @property
+    def count(self) -> int:
+        return self.cursor.item(COUNT)
+
+    def get(self, serials: Ints, is_whole: NDArray[np.bool_]) -> Bytes:
+        """[B, D, bytes] for serials [B, D]. Clears is_whole [B] where an entry is gone."""
+        out = np.zeros((*serials.shape, self.rows.shape[1]), np.uint8)
+        kernels.get(*self.arrays, np.array(serials), out, is_whole)
+        return out
+
+
+class Store:
+    """The views of one process.
+
+    Attributes:
+        totals: How many serials a load left out, the one before the oldest that it brought,
+            the held states, the prioritized batches, the last serial that has a priority, and
+            the highest priority so far.
+        held: For each field, the frames of the states that the agent tracks Q on.
+        tree: The sum tree. Only the process that samples writes to it.
+    """
+
+    def __init__(self, arena: Arena, layout: Layout, capacity: int, memory: int) -> None:
+        self.layout, self.capacity, self.record = layout, capacity, layout.record
+        plan: list[tuple[Any, tuple[int, ...]]] = [
+            (np.float64, (6,)),
+            (np.float64, (2 << (capacity - 1).bit_length(), 2)),
+            *_ring_plan(capacity, self.record.itemsize),
+        ]
+        for field in layout.fields:
+            # Room for transitions that share no frame. `_close_frame_rings` cuts it down.
+            most = min(2 * field.depth * capacity, max(memory // field.frame_bytes, capacity))
+            plan += _ring_plan(most + _SPARE_FRAMES, field.frame_bytes)
+            plan.append((np.uint8, (HELD_STATES, field.depth, field.frame_bytes)))
+        self.totals, self.tree, *arrays = _carve(arena, plan)
+        self.transitions = Ring(*arrays[:3])
+        self.frames = [Ring(*arrays[i : i + 3]) for i in range(3, len(arrays), 4)]
+        self.held = arrays[6::4]
+        self._is_closed = False
+
+    @classmethod
+    def create(cls, arena: Arena, layout: Layout, capacity: int | None) -> "Store":
+        memory = int(min(memory_limit(), 2**40))
+        capacity = capacity or max(min(_MOST_BY_DEFAULT, memory // 2 // layout.step_bytes), 1)
+        store, text = cls(arena, layout, capacity, memory), layout.to_json().encode()
+        for ring in [store.transitions, *store.frames]:
+            ring.cursor[PERIOD] = len(ring.rows)
+        store.totals[MAX_PRIORITY] = 1
+        header = arena.map(_HEADER_BYTES)
+        header[_CACHE_LINE:][: len(text)] = np.frombuffer(text, np.uint8)
+        header.view(np.int64)[:3] = capacity, memory, len(text)
+        return store
+
+    @classmethod
+    def find(cls, arena: Arena) -> "Store | None":
+        """The store that some process has created in the arena, if one has."""
+        header = arena.map(_HEADER_BYTES)
+        capacity, memory, length = header.view(np.int64)[:3].tolist()
+        text = header[_CACHE_LINE:][:length].tobytes()
+        return cls(arena, Layout.from_json(text), capacity, memory) if length else None
+
+    def __len__(self) -> int:
+        return min(self.transitions.count - int(self.totals.item(MISSING)), self.capacity)
+
+    def span(self) -> tuple[int, int]:
+        """The first serial that may be here, and the one after the last."""
+        count = self.transitions.count
+        return max(count - self.capacity, int(self.totals.item(OLDEST))) + 1, count + 1
+
+    def put_observation(self, obs: Any, before: list[Ints] | None, shift: int) -> list[Ints] | None:
+        """Each field's serials. With no shift, None means that it is the observation `before`."""
+        found, is_new = [], False
+        for i, (ring, stack) in enumerate(zip(self.frames, self.layout.split(obs), strict=True)):
+            found.append(serials := np.zeros(len(stack), np.int64))
+            known = before[i] if before else np.zeros_like(serials)
+            is_new |= kernels.put_stack(*ring.arrays, stack, known, shift, serials)
+            is_new |= not shift and known.tobytes() != serials.tobytes()
+        return found if is_new or shift else None
+
+    def put(self, *values: Any) -> None:
+        """Add a transition, given the values of `record`."""
+        kernels.put(*self.transitions.arrays, np.array([values], self.record).view(np.uint8))
+        if not self._is_closed and len(self) == self.capacity:
+            self._close_frame_rings()
+
+    def records(self, serials: Ints) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """The transitions, and which of them are whole."""
+        is_whole = np.ones(len(serials), bool)
+        rows = self.transitions.get(serials[:, None], is_whole)
+        return rows.reshape(-1).view(self.record), is_whole
+
+    def stacks(self, records: NDArray[Any], name: str, is_whole: NDArray[np.bool_]) -> list[Bytes]:
+        """Each field's frames, for the records' "state" or "next_state"."""
+        return [ring.get(records[f"{name}_{i}"], is_whole) for i, ring in enumerate(self.frames)]
+
+    def _close_frame_rings(self) -> None:
+        """A full buffer shows how many frames it needs, so its rings of images stop growing."""
+        self._is_closed = True
+        for field, ring in zip(self.layout.fields, self.frames, strict=True):
+            if field.axis is not None and ring.cursor[PERIOD] == len(ring.rows):
+                needed = ring.count + ring.count // 200 + _SPARE_FRAMES
+                ring.cursor[PERIOD] = min(needed, len(ring.rows))
+
+
+def _ring_plan(slots: int, row_bytes: int) -> list[tuple[Any, tuple[int, ...]]]:
+    return [(np.uint8, (slots, row_bytes)), (np.int64, (slots,)), (np.int64, (2,))]
+
+
+def _carve(arena: Arena, plan: list[tuple[Any, tuple[int, ...]]]) -> list[NDArray[Any]]:
+    """Arrays of these dtypes and shapes, one after another, each from a cache line's start."""
+    sizes = [math.prod(shape) * np.dtype(dtype).itemsize for dtype, shape in plan]
+    starts = np.cumsum([_HEADER_BYTES, *(size + -size % _CACHE_LINE for size in sizes)]).tolist()
+    try:
+        memory = arena.map(starts[-1])
+    except (OSError, OverflowError) as error:
+        raise ValueError(
+            f"Cannot reserve {starts[-1] / 1e9:,.1f} GB of addresses for replay: {error}. "
+            "Lower the buffer's capacity, or raise the limits of ulimit -v and -f."
+        ) from error
+    return [
+        memory[start : start + size].view(dtype).reshape(shape)
+        for start, size, (dtype, shape) in zip(starts, sizes, plan, strict=False)
+    ]

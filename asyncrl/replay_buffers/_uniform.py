@@ -1,0 +1,235 @@
+import dataclasses
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncrl._checks import whole_number
+from asyncrl._kernels.jit import Floats, Ints
+from asyncrl._memory.arena import Arena, is_starting_a_process
+from asyncrl._storage.folders import PathLike, replace_files
+from asyncrl._storage.saved_agent import NewerFormatError
+from asyncrl.replay_buffers._layout import Layout
+from asyncrl.replay_buffers._store import HELD, HELD_STATES, Store
+from asyncrl.replay_buffers._transition_file import encode_transitions, reading
+
+_MOST_DRAWS = 10_000
+
+
+class Transitions(NamedTuple):
+    """A batch of B. Observations are batched field by field."""
+
+    states: Any
+    actions: NDArray[Any]
+    rewards: Floats  # [B, num_steps], with zeros past each one's length
+    lengths: NDArray[np.int32]  # How many steps lie between the state and the next state.
+    next_states: Any
+    terminal: NDArray[np.bool_]
+    weights: Floats  # For importance sampling; ones in a uniform buffer.
+
+
+@dataclasses.dataclass
+class _Episode:
+    """An env's latest observation, and its steps that still wait for rewards."""
+
+    latest: list[Ints]
+    steps: deque[tuple[list[Ints], Any, float]] = dataclasses.field(default_factory=deque)
+
+
+class ReplayBuffer:
+    """Transitions, of which the oldest make room, sampled uniformly.
+
+    It lies in shared memory, where any number of actors add to it without a lock. Observations
+    keep their dtype, and a frame that several stacks share is stored once.
+
+    Args:
+        capacity: The most transitions to hold. None: 2**24, or what fits in half the memory.
+        num_steps: A transition spans this many steps, or fewer at the end of an episode.
+    """
+
+    _store: Store | None  # None until this process has found it in the arena.
+
+    def __init__(self, capacity: int | None = None, num_steps: int = 1) -> None:
+        self.capacity = None if capacity is None else whole_number("capacity", capacity, 1, 2**32)
+        self.num_steps = whole_number("num_steps", num_steps, 1, 1024)
+        self._use(Arena(), None)
+
+    def __len__(self) -> int:
+        return 0 if (store := self._find_store()) is None else len(store)
+
+    def append(
+        self,
+        state: Any,
+        action: Any,
+        reward: float,
+        next_state: Any = None,
+        next_action: Any = None,
+        is_state_terminal: bool = False,
+        env_id: Hashable = 0,
+    ) -> None:
+        """Add a step. If `state` is not the last `next_state` of `env_id`, it starts an episode.
+
+        A terminal step needs no `next_state`, and `next_action` has no effect.
+        """
+        if next_state is None and not is_state_terminal:
+            raise ValueError("next_state is None; give it, unless is_state_terminal is True.")
+        if (store := self._store) is None:
+            store = self._lay_out(Layout.of(state, action, self.num_steps))
+        episode = self._episodes.get(env_id)
+        if start := store.put_observation(state, episode.latest if episode else None, shift=0):
+            self.stop_current_episode(env_id)
+            episode = self._episodes[env_id] = _Episode(start)
+        assert episode is not None
+        before = episode.latest
+        if next_state is not None:
+            episode.latest = store.put_observation(next_state, before, shift=1) or before
+        episode.steps.append((before, np.array(action), reward))
+        if is_state_terminal:
+            self._flush(self._episodes.pop(env_id), 0, terminal=True)
+        else:
+            self._flush(episode, self.num_steps - 1, terminal=False)
+
+    def stop_current_episode(self, env_id: Hashable = 0) -> None:
+        """End an episode that was cut off, and add its last, shorter transitions."""
+        if env_id in self._episodes:
+            self._flush(self._episodes.pop(env_id), 0, terminal=False)
+
+    def sample(self, n: int) -> Transitions:
+        """`n` independent draws."""
+        if not len(self):
+            raise ValueError("The buffer is empty; append to it before sampling.")
+        store = self._store
+        assert store is not None
+        serials, records, states, next_states = self._read(store, n, self._draw)
+        return Transitions(
+            states=store.layout.join(states),
+            actions=records["action"].copy(),
+            rewards=records["rewards"].copy(),
+            lengths=records["length"].copy(),
+            next_states=store.layout.join(next_states),
+            terminal=records["terminal"].copy(),
+            weights=self._weigh(store, serials),
+        )
+
+    def save(self, filename: PathLike) -> None:
+        """Write the transitions, and any priorities, to one file."""
+        path = Path(filename).expanduser().absolute()
+        replace_files(path.parent, {path.name: self._encode()})
+
+    def load(self, filename: PathLike) -> None:
+        """Replace the contents with a file's. On any error the buffer is unchanged."""
+        self._load([Path(filename).expanduser()])
+
+    def _draw(self, store: Store, n: int, lost: Ints | None) -> Ints:
+        """`n` serials. `lost` are those of the last draw that turned out to be gone."""
+        return _draw_uniformly(store, n, lost)
+
+    def _weigh(self, store: Store, serials: Ints) -> Floats:
+        return np.ones(len(serials), np.float32)
+
+    def _read(self, store: Store, n: int, draw: Callable[..., Ints]) -> tuple[Any, ...]:
+        """Draw again for any transition that an actor is writing, or has overwritten."""
+        serials = draw(store, n, None)
+        for tries in range(_MOST_DRAWS):
+            records, is_whole = store.records(serials)
+            stacks = [store.stacks(records, name, is_whole) for name in ("state", "next_state")]
+            if is_whole.all():
+                return serials, records, *stacks
+            lost = serials[~is_whole]
+            serials[~is_whole] = draw(store, len(lost), lost)
+            if tries > 100:
+                time.sleep(0.001)
+        raise RuntimeError("Replay is overwritten faster than it is read; raise its capacity.")
+
+    def _flush(self, episode: _Episode, keep: int, terminal: bool) -> None:
+        assert self._store is not None
+        while (length := len(episode.steps)) > keep:
+            rewards = [reward for *_, reward in episode.steps] + [0] * (self.num_steps - length)
+            state, action, _ = episode.steps.popleft()
+            self._store.put(*state, *episode.latest, action, rewards, length, terminal)
+
+    def _stop_all_episodes(self) -> None:
+        for env_id in list(self._episodes):
+            self.stop_current_episode(env_id)
+
+    def _held_states(self) -> Any:
+        """The batch that `_hold_states` drew, or None."""
+        store = self._find_store()
+        if store is None or not (count := int(store.totals[HELD])):
+            return None
+        return store.layout.join([frames[:count].copy() for frames in store.held])
+
+    def _hold_states(self) -> None:
+        """Draw a set of states that stays fixed, unless there is one."""
+        if (store := self._find_store()) is not None and not store.totals[HELD]:
+            _, _, states, _ = self._read(store, HELD_STATES, _draw_uniformly)
+            for held, frames in zip(store.held, states, strict=True):
+                held[:] = frames
+            store.totals[HELD] = HELD_STATES
+
+    def _find_store(self) -> Store | None:
+        if self._store is None:
+            self._store = Store.find(self._arena)
+        return self._store
+
+    def _lay_out(self, layout: Layout) -> Store:
+        """The store, made with this layout if there is none. One process must go first."""
+        if (store := self._find_store()) is None:
+            self._store = store = Store.create(self._arena, layout, self.capacity)
+        return store
+
+    def _use(self, arena: Arena, store: Store | None) -> None:
+        self._arena, self._store = arena, store
+        self._episodes: dict[Hashable, _Episode] = {}
+
+    def _encode(self) -> bytes:
+        store = self._find_store()
+        return encode_transitions(store, range(0) if store is None else range(*store.span()), True)
+
+    def _load(
+        self, sources: Sequence[Path | bytes], skip: Callable[[ValueError], None] | None = None
+    ) -> None:
+        """Read files, oldest first. `skip` hears of damaged ones, which otherwise raise."""
+
+        def attempt(source: Path | bytes, use: Callable[[Any], Any]) -> Any:
+            try:
+                with reading(source) as reader:
+                    return use(reader)
+            except ValueError as problem:
+                if skip is None or isinstance(problem, NewerFormatError):
+                    raise
+                skip(problem)
+                return None
+
+        heads = {x: attempt(x, lambda reader: (reader.layout, reader.last)) for x in sources}
+        found = {source: head for source, head in heads.items() if head and head[0]}
+        arena, store = Arena(), None
+        for source, (layout, _) in found.items():
+            if layout.num_steps != self.num_steps:
+                raise ValueError(
+                    f"{source!s} holds transitions of {layout.num_steps} steps, but num_steps is "
+                    f"{self.num_steps}. Build the buffer as it was, or do without the file."
+                )
+            store = Store.create(arena, layout, self.capacity) if store is None else store
+            last = max(last for _, last in found.values())
+            attempt(source, lambda reader: reader.read_into(store, last))  # noqa: B023
+        self._use(arena, store)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A new process shares the memory. Any other copy has its own."""
+        contents = self._arena if is_starting_a_process() else self._encode()
+        return {**vars(self), "_arena": contents, "_store": None, "_episodes": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(self._arena, bytes):
+            self._load([self._arena])
+
+
+def _draw_uniformly(store: Store, n: int, lost: Ints | None) -> Ints:
+    first, stop = store.span()
+    return (np.random.random(n) * (stop - first)).astype(np.int64) + first
