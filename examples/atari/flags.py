@@ -33,7 +33,8 @@ DEFAULTS = {
     "log_level": 20,
 }
 NOT_RESUMED = {"resume", "load_pretrained", "demo", "render", "workers"}
-LOADED = ("env", "preset", "use_lstm", "algorithm")  # These describe a saved agent itself.
+# These describe a saved agent itself.
+LOADED = ("env", "preset", "use_lstm", "algorithm", "dueling", "c51", "noisy_net_sigma")
 
 
 def number(lowest: float, highest: float = 1e18, *, whole: bool = True) -> Callable[[str], float]:
@@ -68,6 +69,7 @@ class Parser(argparse.ArgumentParser):
         description: str,
         defaults: dict[str, Any],
         presets: dict[str, dict[str, Any]] | None = None,
+        has_rollouts: bool = True,
     ) -> None:
         layout = argparse.RawDescriptionHelpFormatter
         super().__init__(description=description, formatter_class=layout)
@@ -79,8 +81,10 @@ class Parser(argparse.ArgumentParser):
         add("--steps", number(1), "steps to train for, of 4 frames each")
         add("--seed", number(0, 2**31 - 1), "the seed of the whole run")
         add("--outdir", str, "each run gets a new folder in here")
-        add("--t-max", number(1), "the most steps between updates")
-        add("--lr", REAL, "the first learning rate, which falls to 0")
+        if has_rollouts:
+            add("--t-max", number(1), "the most steps between updates")
+            add("--lr", REAL, "the first learning rate, which falls to 0")
+            switch("--synchronous", "make one update from all workers' rollouts")
         add("--envs-per-worker", number(1, 256), "games that each worker plays in turn")
         add("--backend", str, "what runs the network", choices=["auto", "torch", "compiled"])
         add("--max-frames", number(0, 2**31 - 1), "cut a game off after this many frames")
@@ -91,7 +95,6 @@ class Parser(argparse.ArgumentParser):
         add("--max-restarts", number(0), "how many crashed workers to replace")
         add("--mirror", str, "copy each save to here, such as s3://bucket/run", metavar="URL")
         add("--log-level", number(0, 50), "10 for debug, 20 for info, 30 for warnings only")
-        switch("--synchronous", "make one update from all workers' rollouts")
         switch("--demo", "evaluate instead of training")
         switch("--monitor", "write videos into the output folder")
         switch("--render", "show the game in a window")
@@ -138,7 +141,7 @@ class Parser(argparse.ArgumentParser):
         args.processes = args.workers or args.processes or saved.get("processes")
         del args.workers
         for name, value in (self.defaults | self.presets.get(vars(args).get("preset"), {})).items():
-            if getattr(args, name) is None:
+            if getattr(args, name, False) is None:
                 setattr(args, name, value)
         if game_name(args.env) != game_name(saved.get("env", args.env)):
             self.error(f"{source} was trained on {saved['env']}, not {args.env}; leave --env out")
@@ -156,7 +159,7 @@ class Parser(argparse.ArgumentParser):
         return str(folder)
 
     def _check_together(self, args: argparse.Namespace) -> None:
-        if args.synchronous and args.max_restarts:
+        if vars(args).get("synchronous") and args.max_restarts:
             self.error("--synchronous cannot replace a worker; leave out --max-restarts")
         if args.tensorboard and not importlib.util.find_spec("tensorboard"):
             self.error('--tensorboard needs an extra; run pip install ".[tensorboard]"')

@@ -84,7 +84,7 @@ def run(args: argparse.Namespace, recipe: Recipe) -> None:
         steps=args.steps,
         global_step_hooks=hooks,
         envs_per_worker=args.envs_per_worker,
-        synchronous=args.synchronous,
+        synchronous=vars(args).get("synchronous", False),
         eval_interval=args.eval_interval,
         eval_n_steps=eval_steps,
         eval_n_episodes=eval_games,

@@ -14,15 +14,9 @@ from datetime import datetime
 from typing import Any
 
 import gymnasium as gym
+from command_line import count, exit_cleanly
 
-from asyncrl import WorkerError, experiments, presets, utils
-
-
-def count(text: str) -> int:
-    """Reads 1000000, 1_000_000 and 1e6 alike."""
-    if not (float(text) >= 1 and float(text).is_integer()):
-        raise argparse.ArgumentTypeError(f"got {text!r}; use a whole number of 1 or more")
-    return int(float(text))
+from asyncrl import experiments, presets, utils
 
 
 def read_flags() -> argparse.Namespace:
@@ -109,9 +103,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (ValueError, ImportError, OSError, WorkerError, gym.error.Error) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    exit_cleanly(main)

@@ -113,6 +113,25 @@ def compare_family(args: argparse.Namespace) -> None:
     subprocess.run([sys.executable, HERE / "replay.py"], check=True)
 
 
+def compare_dqn(args: argparse.Namespace) -> None:
+    contestants = {
+        "asyncrl, 1 actor and a learner": ("asyncrl-dqn-async", 1),
+        "asyncrl, in-process": ("asyncrl-dqn", 1),
+        "asyncrl, in-process on torch": ("asyncrl-dqn-torch", 1),
+        "PFRL, 1 thread": ("pfrl-dqn", 1),
+        "PFRL, 2 threads": ("pfrl-dqn", 2),
+        "Stable-Baselines3, 1 thread": ("sb3-dqn", 1),
+        "Stable-Baselines3, 2 threads": ("sb3-dqn", 2),
+    }
+    for game in ("CartPole", "Breakout"):
+        trials = {label: Trial(name, game, cores) for label, (name, cores) in contestants.items()}
+        results = Results(list(trials.values()), args)
+        best = max((x for x in trials.values() if x.name == "pfrl-dqn"), key=results.median)
+        rows = [[k, results.rate(x), f"{results.ratio(x, best):.2f}"] for k, x in trials.items()]
+        print_table([f"DQN, {game}", "Steps/s", "Times PFRL's best"], rows)
+    subprocess.run([sys.executable, HERE / "transitions.py"], check=True)
+
+
 def compare_preset_with_emulator(args: argparse.Namespace) -> None:
     pairs = [(Trial("asyncrl-fast", game, CORES), Trial("emulator", game, CORES)) for game in GAMES]
     results = Results([trial for pair in pairs for trial in pair], args)
@@ -152,6 +171,7 @@ MODES = {
     "peers": compare_with_peers,
     "family": compare_family,
     "preset": compare_preset_with_emulator,
+    "dqn": compare_dqn,
     "scaling": measure_scaling,
     "guards": measure_guards,
     "leaks": measure_leaks,

@@ -66,14 +66,18 @@ def pfrl_agent(variant: str, n_actions: int) -> Any:
     return pfrl.agents.A3C(model, optimizer, 5, 0.99, recurrent=variant == "lstm", **options)
 
 
-def run_pfrl(variant: str, game: str, workers: int, watch: Stopwatch, outdir: str) -> None:
-    import pfrl
+def pfrl_atari(game: str, seed: int) -> Any:
     from pfrl.wrappers import atari_wrappers as atari
 
+    env = OldApi(gymnasium.make(f"{game}NoFrameskip-v4").unwrapped, seed)
+    return atari.wrap_deepmind(atari.MaxAndSkipEnv(atari.NoopResetEnv(env, noop_max=30), skip=4))
+
+
+def run_pfrl(variant: str, game: str, workers: int, watch: Stopwatch, outdir: str) -> None:
+    import pfrl
+
     def make_env(index: int, test: bool) -> Any:
-        env = OldApi(gymnasium.make(f"{game}NoFrameskip-v4").unwrapped, index)
-        env = atari.MaxAndSkipEnv(atari.NoopResetEnv(env, noop_max=30), skip=4)
-        return atari.wrap_deepmind(env)
+        return pfrl_atari(game, index)
 
     pfrl.experiments.train_agent_async(
         outdir,

@@ -93,8 +93,11 @@ def run_cartpole(library_name: str, workers: int, watch: Stopwatch, outdir: str)
 def main() -> None:
     name, game, workers, seconds, outdir = sys.argv[1:]
     library, _, variant = name.partition("-")
-    watch = Stopwatch(float(seconds), 1 if library == "sb3" else int(workers))
+    is_dqn = variant.startswith("dqn")
+    watch = Stopwatch(float(seconds), 1 if library == "sb3" or is_dqn else int(workers))
     watch.start()
+    if is_dqn:
+        importlib.import_module("dqn_trials").run(name, game, int(workers), watch, outdir)
     if library == "pfrl":
         os.environ["OMP_NUM_THREADS"] = "1"  # As its own examples do.
     job = int(workers), watch, outdir

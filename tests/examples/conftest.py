@@ -13,6 +13,7 @@ def run(tmp_path, monkeypatch, capfd):
     """Runs a script in this process, to save its imports. Gives the exit code and the output."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.syspath_prepend(EXAMPLES.parent / "gym")
 
     def run(line, script="train_a3c.py"):
         monkeypatch.setattr(sys, "argv", [script, *shlex.split(line)])

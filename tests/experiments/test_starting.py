@@ -178,15 +178,21 @@ def run(name, steps):
 """
     options = {"cwd": str(TESTS), "env": {**os.environ, "IPYTHONDIR": str(tmp_path)}}
     kernel, client = start_new_kernel(**options)
+
+    def reply_to(request):
+        # A kernel that starts slowly is asked for its details several times, and answers each.
+        while (message := client.get_shell_msg(timeout=60))["parent_header"]["msg_id"] != request:
+            assert message["msg_type"] == "kernel_info_reply"
+        return message["content"]
+
     try:
-        client.execute(setup + "run('/first', 10**9)")
+        first = client.execute(setup + "run('/first', 10**9)")
         wait_until((tmp_path / "first/scores.txt").exists, 200)
         kernel.interrupt_kernel()
-        assert client.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"
+        assert reply_to(first)["ename"] == "KeyboardInterrupt"
         again = "run('/second', 200); assert not multiprocessing.active_children()"
-        client.execute(again)
-        while (reply := client.get_shell_msg(timeout=60)["content"])["status"] == "aborted":
-            client.execute(again)  # The kernel drops what is queued right behind an error.
+        while (reply := reply_to(client.execute(again)))["status"] == "aborted":
+            pass  # The kernel drops what is queued right behind an error.
         assert reply["status"] == "ok"
     finally:
         client.stop_channels()
