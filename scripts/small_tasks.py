@@ -1,8 +1,9 @@
-"""Train every agent on the small tasks that it serves, with examples/gym's defaults."""
+"""Train every agent on the small tasks that it serves, with the examples' defaults."""
 
 import argparse
 import json
 import logging
+import subprocess
 import sys
 import tempfile
 import threading
@@ -15,9 +16,11 @@ import gymnasium as gym
 from asyncrl import experiments, presets, utils
 
 SECONDS = 300
+DQN_EXAMPLE = Path(__file__).parents[1] / "examples/gym/train_dqn.py"
+DQN_MODES = {"dqn": [], "dqn-actor-learner": ["--actor-learner", "--num-envs", "2"]}
 TASKS = {
-    "CartPole-v1": (475, presets.ALGORITHMS),
-    "Pendulum-v1": (-250, ("a3c", "acer")),
+    "CartPole-v1": (475, (*presets.ALGORITHMS, *DQN_MODES)),
+    "Pendulum-v1": (-250, ("a3c", "acer", *DQN_MODES)),
     "InvertedPendulum-v5": (950, ("a3c", "acer")),
 }
 
@@ -54,10 +57,30 @@ def train(algorithm: str, task: str, seed: int, outdir: Path) -> tuple[float, fl
     return steps, seconds, experiments.eval_performance(make_env(0, True), agent, None, 100)["mean"]
 
 
+def train_dqn(mode: str, task: str, seed: int, outdir: Path) -> tuple[float, float, float] | None:
+    """As `train`, through the example's own command line."""
+
+    def run(*flags: object) -> str:
+        command = [sys.executable, DQN_EXAMPLE, "--env", task, *map(str, flags)]
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=SECONDS).decode()
+
+    try:
+        goal = "--successful-score", TASKS[task][0]
+        run(*DQN_MODES[mode], *goal, "--seed", seed, "--outdir", outdir)
+    except subprocess.TimeoutExpired:
+        return None
+    for folder in outdir.glob("*/successful"):
+        saved = json.loads((folder / "manifest.json").read_text())
+        words = run("--demo", "--load", folder, "--seed", 1000 + seed).split()
+        return saved["step"], saved["run"]["elapsed"], float(words[words.index("mean:") + 1])
+    return None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--agents", nargs="+", choices=TASKS["CartPole-v1"][1])
     args, missed = parser.parse_args(), False
     logging.disable(logging.WARNING)  # Every good game of these tasks ends at its time limit.
     print(
@@ -65,11 +88,12 @@ def main() -> None:
     )
     for task in args.tasks:
         target, algorithms = TASKS[task]
-        for algorithm in algorithms:
+        for algorithm in (x for x in algorithms if x in (args.agents or algorithms)):
             columns: list[list[str]] = [[], [], []]
             for seed in args.seeds:
                 with tempfile.TemporaryDirectory() as outdir:
-                    result = train(algorithm, task, seed, Path(outdir))
+                    trainer = train_dqn if algorithm in DQN_MODES else train
+                    result = trainer(algorithm, task, seed, Path(outdir))
                 missed |= result is None
                 for i, (column, unit) in enumerate(zip(columns, (1000, 1, 1), strict=True)):
                     column.append(f"{result[i] / unit:.0f}" if result else "missed")
