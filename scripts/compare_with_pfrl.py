@@ -1,7 +1,7 @@
 """Check that asyncrl and PFRL 0.4.0 make the same updates from the same rollouts.
 
 Run `scripts/bench --help` once to install PFRL, then `scripts/run scripts/compare_with_pfrl.py`.
-Both get the same weights, actions and replayed windows.
+Both get the same weights, actions and replayed windows or batches.
 """
 
 import json
@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 from torch import nn
@@ -29,13 +30,48 @@ CASES: list[tuple[str, dict[str, Any]]] = [
     ("ACER", {"use_trust_region": False, "truncation_threshold": None}),
     ("ACER Gaussian", TIGHT),
     ("ACER Gaussian", {"use_Q_opc": True, "normalize_loss_by_steps": False}),
+    ("DQN", {}),
+    ("DQN", {"clip_delta": False, "batch_accumulator": "sum", "max_grad_norm": 1}),
+    ("DoubleDQN", {"num_steps": 3, "target_update_method": "soft", "update_interval": 2}),
+    ("CategoricalDQN", {}),
+    ("CategoricalDoubleDQN", {"num_steps": 2}),
+    ("DQN NAF", {"n_times_update": 2}),
 ]
+
+
+def make_dqn(library: Any, kind: str, num_steps: int = 1, **options: Any) -> Any:
+    functions, rng = library.q_functions, np.random.default_rng(0)
+    if kind.endswith("NAF"):
+        box = gymnasium.spaces.Box(-1, 2, (3,))
+        model = functions.FCQuadraticStateQFunction(6, 3, 32, 2, box)
+    elif kind.startswith("Categorical"):
+        model = functions.DistributionalFCStateQFunctionWithDiscreteAction(6, 4, 11, -2, 3, 32, 2)
+    else:
+        model = functions.FCStateQFunctionWithDiscreteAction(6, 4, 32, 2)
+
+    def random_action() -> Any:
+        return rng.random(3, np.float32) if kind.endswith("NAF") else int(rng.integers(4))
+
+    return getattr(library.agents, kind.split()[0])(
+        model,
+        torch.optim.Adam(model.parameters(), eps=0.01),
+        library.replay_buffers.ReplayBuffer(1000, num_steps),
+        0.9,
+        library.explorers.ConstantEpsilonGreedy(1, random_action),
+        replay_start_size=10,
+        minibatch_size=8,
+        target_update_interval=6,
+        phi=lambda frames: frames[0, 0, :6],
+        **options,
+    )
 
 
 def make_agent(library: Any, kind: str, **options: Any) -> Any:
     def head(outputs: int, *more: nn.Module) -> nn.Module:
         return nn.Sequential(nn.Linear(256, outputs), *more)
 
+    if "DQN" in kind:
+        return make_dqn(library, kind, **options)
     acer, policies = library.agents.acer, library.policies
     if kind.endswith("Gaussian"):
         pi = head(4, policies.GaussianHeadWithDiagonalCovariance())
@@ -86,12 +122,19 @@ def run_pfrl(folder: Path) -> None:
     for case in sorted(folder.iterdir()):
         kind, options, actions, windows = json.loads((case / "rollouts.json").read_text())
         agent = make_agent(pfrl, kind, **options)
-        for name in ("model", "shared_model", "shared_average_model"):
+        for name in ("model", "target_model", "shared_model", "shared_average_model"):
             if hasattr(agent, name):
                 getattr(agent, name).load_state_dict(torch.load(case / "before/model.pt"))
-        repeat_choices(agent, actions, windows)
+        if "DQN" in kind:
+            repeat_batches(agent.replay_buffer, windows)
+        else:
+            repeat_choices(agent, actions, windows)
         play(agent)
         agent.save(case / "pfrl")
+
+
+def repeat_batches(buffer: Any, batches: list[list[int]]) -> None:
+    buffer.sample = lambda _: [buffer.memory[serial - 1] for serial in batches.pop(0)]
 
 
 def repeat_choices(agent: Any, actions: list[Any], windows: list[list[int]]) -> None:
@@ -125,10 +168,16 @@ def run_asyncrl(case: Path, kind: str, options: dict[str, Any], backend: str) ->
         windows.append([episode, start, min(start + max_len, len(episodes[episode]))])
         return episodes[episode].window(*windows[-1][1:])
 
+    def draw(store: Any, n: int, lost: None) -> Any:
+        windows.append(np.random.randint(*store.span(), n).tolist())
+        return np.array(windows[-1])
+
     asyncrl.utils.set_random_seed(0)
     agent, windows = make_agent(asyncrl, kind, backend=backend, **options), []
     if kind.startswith("ACER"):
         agent.replay_buffer._sample_window = sample_window
+    elif "DQN" in kind:
+        agent.replay_buffer._draw = draw
     agent.save(case / "before")
     (case / "rollouts.json").write_text(json.dumps([kind, options, play(agent), windows]))
     return agent

@@ -9,16 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl._backends import rules
+from asyncrl._checks import whole_number
 from asyncrl._storage.saved_agent import all_finite
 from asyncrl.nn import RunningNormalization
 
 
 def find_device(gpu: object) -> torch.device:
     """Does not start CUDA, which would spoil a later fork."""
-    if gpu is None or (isinstance(gpu, int) and gpu < 0):
+    if gpu is None or (gpu := whole_number("gpu", gpu, -1)) < 0:
         return torch.device("cpu")
-    if not isinstance(gpu, int) or isinstance(gpu, bool):
-        raise ValueError(f"gpu is {gpu!r}; use a GPU's number, or -1 for the CPU.")
     if gpu >= (count := torch.cuda.device_count()):
         found = f"the GPUs here are 0 to {count - 1}" if count else "torch finds no GPU here"
         raise ValueError(f"gpu is {gpu}, but {found}. Use -1 to learn on the CPU.")

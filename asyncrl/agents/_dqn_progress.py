@@ -16,9 +16,11 @@ _DECAY = 0.99
 
 
 class Progress(nn.Module):
-    """Attributes:
-    counts: The steps taken, the updates that they call for, and the updates done.
-    averages: Running sums of `_AVERAGES`, and last their total weight.
+    """A module, so that it is shared, saved and frozen like any other part of an agent.
+
+    Attributes:
+        counts: The steps taken, the updates that they call for, and the updates done.
+        averages: Running sums of `_AVERAGES`, and last their total weight.
     """
 
     counts: Tensor

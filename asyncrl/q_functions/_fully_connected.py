@@ -87,6 +87,8 @@ class DistributionalFCStateQFunctionWithDiscreteAction(Layered):
         self.model = nn.Sequential(
             FullyConnected([*sizes, outputs], nonlinearity, last_wscale), head
         )
+        self.register_state_dict_post_hook(_name_atoms_as_pfrl)
+        self.register_load_state_dict_pre_hook(_name_atoms_as_own)
 
     def _steps(self) -> list[Any]:
         return [self.model]
@@ -122,6 +124,15 @@ class FCQuadraticStateQFunction(Layered):
 def as_module(function: Any) -> Any:
     """The module that equals a function such as `relu`, or else its argument."""
     return _ACTIVATIONS[function]() if function in _ACTIVATIONS else function
+
+
+def _name_atoms_as_pfrl(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state[f"{prefix}z_values"] = state.pop(f"{prefix}model.1.z_values")
+
+
+def _name_atoms_as_own(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if f"{prefix}z_values" in state:
+        state[f"{prefix}model.1.z_values"] = state.pop(f"{prefix}z_values")
 
 
 def _sizes(inputs: int, width: int, layers: int) -> list[int]:

@@ -74,7 +74,7 @@ class DistributionalHead(nn.Module):
         if not real_number("v_min", v_min, -math.inf) < real_number("v_max", v_max, -math.inf):
             raise ValueError(f"v_min is {v_min} and v_max is {v_max}; make v_max the higher.")
         atoms = torch.linspace(v_min, v_max, whole_number("n_atoms", n_atoms, 2, 10_000))
-        self.register_buffer("z_values", atoms, persistent=False)
+        self.register_buffer("z_values", atoms)
 
     def forward(self, logits: Tensor) -> DistributionalDiscreteActionValue:
         log_probs = logits.unflatten(1, (-1, len(self.z_values))).log_softmax(2)

@@ -227,6 +227,19 @@ def test_a_copy_on_another_device_learns_the_same(monkeypatch, tmp_path):
     torch.testing.assert_close(*saves, rtol=1e-3, atol=1e-5)
 
 
+def test_a_save_keeps_its_atoms_and_loads_from_pfrls_three_files(tmp_path):
+    def make(v_max):
+        kind = q_functions.DistributionalFCStateQFunctionWithDiscreteAction
+        return make_dqn(kind(2, 2, 3, 0, v_max, 4, 1))
+
+    make(8).save(tmp_path)
+    for name in ("manifest.json", "progress.pt"):
+        (tmp_path / name).unlink()
+    (agent := make(1)).load(tmp_path)
+    assert torch.load(tmp_path / "model.pt")["z_values"].tolist() == [0, 4, 8]
+    assert agent.model(torch.ones(1, 2)).z_values.tolist() == [0, 4, 8]
+
+
 def test_an_absent_gpu_is_refused():
     with pytest.raises(ValueError, match=r"gpu is 99, but .* Use -1"):
         make_dqn(gpu=99)
@@ -264,7 +277,8 @@ def test_the_choice_of_backend(make_model, wanted):
     for t in range(30):
         play(agent, 1, obs=np.float32([t % 3, 1]))
     assert agent.backend == wanted
-    assert not any(torch.equal(before[key], x) for key, x in agent.model.state_dict().items())
+    after = agent.model.state_dict()
+    assert {key for key in after if torch.equal(before[key], after[key])} <= {"z_values"}
 
 
 def test_a_hook_on_a_head_is_honoured():

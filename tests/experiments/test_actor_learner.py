@@ -5,6 +5,7 @@ import logging
 import math
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -246,6 +247,21 @@ def test_replay_epsilon_and_counters_go_on_after_a_resume(tmp_path, first, secon
     assert all(row["n_updates"] > row["steps"] - 60 for row in rows)
     assert rows[-1]["rlen"] == 700
     assert all(0 < row["held_q"] < 10 and 0 < row["average_td_error"] < 2 for row in rows)
+
+
+def small_resumable():
+    explorer = explorers.ParameterNoise(1, 0, 100, adapt_interval=5)
+    model, buffer = q_network(width=4, atoms=(3, 0, 5)), PrioritizedReplayBuffer(100, betasteps=100)
+    return make_dqn(model, explorer=explorer, replay_buffer=buffer)
+
+
+def test_a_format_1_run_resumes_whole(tmp_path):
+    """The fixture took 50 steps."""
+    shutil.copytree(TESTS / "fixtures/dqn-run-format-1", tmp_path / "run")
+    agent = train_dqn("in-process", tmp_path / "run", small_resumable(), steps=51, resume=True)
+    assert agent.optim_t == agent.optimizer.state[agent.model[0].weight]["step"] == 32
+    assert (len(agent.replay_buffer), agent.replay_buffer.beta) == (51, pytest.approx(0.592))
+    assert agent.explorer.scale == pytest.approx(0.01 * 1.01**10)
 
 
 def test_replay_files_go_with_their_transitions_and_damage_costs_only_its_own(tmp_path, caplog):
