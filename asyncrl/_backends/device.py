@@ -14,7 +14,7 @@ from asyncrl._storage.saved_agent import all_finite
 from asyncrl.nn import RunningNormalization
 
 
-def find_device(gpu: object) -> torch.device:
+def find_device(gpu: int | None) -> torch.device:
     """Does not start CUDA, which would spoil a later fork."""
     if gpu is None or (gpu := whole_number("gpu", gpu, -1)) < 0:
         return torch.device("cpu")
