@@ -36,6 +36,14 @@ setup(
         "s3": ["s3fs>=2025.1"],
         "tensorboard": ["tensorboard>=2.18"],
         "video": ["imageio-ffmpeg>=0.5"],
-        "dev": ["import-linter", "ipykernel", "matplotlib", "mypy", "pytest", "ruff"],
+        "dev": [
+            "import-linter",
+            "ipykernel",
+            "matplotlib",
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+        ],
     },
 )

@@ -31,6 +31,11 @@ def real_number(name: str, value: object, lowest: float = 0, highest: float = ma
     raise ValueError(f"{name} is {value!r}; use a finite number{wanted * (lowest > -math.inf)}.")
 
 
+def nearest_count(value: float) -> int:
+    """A count that a hook may have set to a fraction, such as a schedule's."""
+    return max(round(value), 1)
+
+
 def one_of(name: str, value: object, *choices: str) -> str:
     if isinstance(value, str) and value in choices:
         return value

@@ -3,9 +3,16 @@ import faulthandler
 import pytest
 import torch
 
+from asyncrl._backends.warm_up import warm_up_dqn
 from asyncrl.utils import set_random_seed
 
 torch.set_num_threads(1)  # The tensors are small, and idle threads spin.
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """Compile once, before the tests' processes start: Numba's cache has no lock."""
+    warm_up_dqn(is_compiled=True)
 
 
 @pytest.fixture(autouse=True)

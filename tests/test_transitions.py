@@ -255,8 +255,16 @@ def test_a_bad_file_is_named_and_changes_nothing(tmp_path, write, message):
     assert set(drawn(buffer)) == {7}
 
 
-@pytest.mark.parametrize("obs", [[1, 2], [0.5]])
-def test_an_observation_of_another_kind_is_refused(obs):
-    (buffer := ReplayBuffer()).append([0], 0, 0, [1])
-    with pytest.raises(ValueError, match=r"holds observations of int64 \(1,\), but got"):
-        buffer.append([1], 0, 0, obs)
+@pytest.mark.parametrize(("action", "obs"), [(0, [1, 2]), (0, [0.5]), (0, [300]), (0.7, [1])])
+def test_what_would_be_stored_as_something_else_is_refused(action, obs):
+    (buffer := ReplayBuffer()).append(np.int8([0]), 0, 0, [1])
+    with pytest.raises(ValueError, match=r"holds observations of int8 \(1,\).* but got"):
+        buffer.append([1], action, 0, obs)
+
+
+def test_a_small_buffer_keeps_its_capacity_when_frames_stop_repeating():
+    buffer, rng = ReplayBuffer(500), np.random.default_rng(0)
+    for t in range(2000):
+        obs = rng.integers(1 if t < 600 else 256, size=(2, 8, 8, 3), dtype=np.uint8)
+        buffer.append(obs[0], 0, t, obs[1])
+    assert len(set(buffer.sample(10_000).rewards[:, 0])) == 500

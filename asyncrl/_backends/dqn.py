@@ -17,6 +17,7 @@ from asyncrl._backends.device import DeviceNetwork
 from asyncrl._backends.eager import EagerNetwork, follow
 from asyncrl._backends.plan import NotCompilableError, Plan
 from asyncrl._backends.q_heads import split_heads
+from asyncrl._checks import nearest_count
 from asyncrl._kernels.dqn import dqn_gradient
 from asyncrl._losses.dqn import Lesson, Losses, dqn_losses
 from asyncrl._memory.flat import Moves
@@ -96,7 +97,7 @@ class CompiledDqn(DqnBackend):
         if not plan.has_outputs(*[None] * (len(self._widths) if self._heads else 1)):
             raise NotCompilableError("the output is not one value for each action")
         plan.require_same_layout(target_plan)
-        size, moves = agent.minibatch_size, agent._moves
+        size, moves = nearest_count(agent.minibatch_size), agent._moves
         self._network = CompiledNetwork(plan, agent.optimizer, size, moves, in_place=True)
         self._target = CompiledModel(target_plan, size, moves, in_place=True)
         self._player = CompiledModel(plan, _ACTING_STEPS, moves, in_place=not agent._has_learner)

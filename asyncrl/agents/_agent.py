@@ -117,6 +117,8 @@ class Agent(abc.ABC):
 
     def _decode(self, files: Mapping[str, bytes]) -> None:
         for name, part in self._parts().items():
+            if name in self._optional_parts and f"{name}.pt" not in files:
+                continue
             part.load_state_dict(torch.load(io.BytesIO(files[f"{name}.pt"]), weights_only=True))
 
     def _note_update(self, problem: str | None) -> None:

@@ -72,7 +72,7 @@ class LearnerPlan:
 
     max_updates: int | None = None
     actor_update_interval: int = 8
-    explores_by_own_steps: bool = False
+    n_actors: int | None = None  # If given, each explores by its share of the steps.
     update_counter: Any = None
     step_hooks: Sequence[Callable[[Any, Any, int], None]] = ()
     optimizer_step_hooks: Sequence[Callable[[Any, Any, int], None]] = ()

@@ -11,6 +11,7 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 
 from asyncrl._backends.q_learning import as_table
 from asyncrl._errors import MisfitError
+from asyncrl.explorers import AdditiveOU, Explorer
 from asyncrl.q_functions import (
     ContinuousActionValue,
     DiscreteActionValue,
@@ -95,6 +96,18 @@ def check_dqn(value: Any, action_space: gym.Space[Any], needs_distribution: bool
         check_q_function(value, action_space)
     elif not isinstance(action_space, spaces.Box) or value.mu.numel() != action_space.low.size:
         raise _misfit(f"gives actions of {value.mu.numel()} real numbers", action_space)
+
+
+def check_explorer(explorer: Explorer, action_space: gym.Space[Any]) -> None:
+    is_box, serves = isinstance(action_space, spaces.Box), explorer._serves
+    if serves == ("Discrete" if is_box else "Box"):
+        raise MisfitError(
+            f"{type(explorer).__name__} explores {serves} actions, but the env has "
+            f"{action_space}. Use {'AdditiveOU' if is_box else 'an epsilon-greedy explorer'}."
+        )
+    size = spaces.flatdim(action_space)
+    if isinstance(explorer, AdditiveOU) and len(explorer.sigma) not in (1, size):
+        raise MisfitError(f"sigma is {explorer.sigma}; give one number, or one for each of {size}.")
 
 
 def _is_one_value(value: Any) -> bool:

@@ -14,17 +14,18 @@ from torch import nn
 from asyncrl._backends.choice import BackendChoice
 from asyncrl._backends.dqn import CompiledDqn, DqnBackend, EagerDqn, evaluate, unbatch
 from asyncrl._backends.warm_up import warm_up_dqn
-from asyncrl._checks import MAX_WORKERS, whole_number
+from asyncrl._checks import MAX_WORKERS, nearest_count, whole_number
 from asyncrl._errors import MisfitError
 from asyncrl._trees import is_finite
 from asyncrl.agents._agent import MOST_DROPPED_IN_A_ROW, Agent
 from asyncrl.agents._dqn_handles import Flag, Handle
 from asyncrl.agents._dqn_progress import DUE, STEPS, UPDATES, LearnerPlan, Progress
-from asyncrl.agents._fit import check_dqn, run_once
+from asyncrl.agents._fit import check_dqn, check_explorer, run_once
 from asyncrl.agents._rollout_agent import copy_of, find_normalization
-from asyncrl.explorers import Explorer
-from asyncrl.nn import Recurrent, RunningNormalization
+from asyncrl.explorers import Explorer, ParameterNoise
+from asyncrl.nn import FactorizedNoisyLinear, Recurrent, RunningNormalization
 from asyncrl.optimizers._shared import make_shared
+from asyncrl.q_functions import QuadraticHead
 from asyncrl.replay_buffers import ReplayBuffer
 from asyncrl.replay_buffers._layout import Layout
 
@@ -55,6 +56,7 @@ class ReplayAgent(Agent):
     _inputs: list[Any]
 
     _plan, _has_learner, _actors = LearnerPlan(), False, 1
+    _next_plan = LearnerPlan()  # For the next run with a learner.
     _bounds: tuple[Any, Any] | None = None
     _refused = _refused_in_a_row = 0
 
@@ -79,6 +81,9 @@ class ReplayAgent(Agent):
                 f"replay_start_size is {self.replay_start_size}, but the buffer holds only "
                 f"{capacity} transitions, so learning would never start. Lower it."
             )
+        _require_trained_noise(model, optimizer)
+        for head in (x for x in model.modules() if isinstance(x, QuadraticHead)):
+            self._bounds = head.low.cpu().numpy(), head.high.cpu().numpy()
         self.model, self.target_model = model.cpu(), copy_of(model)
         self.optimizer, self.replay_buffer = make_shared(optimizer), replay_buffer
         self.explorer, self.phi, self.batch_states = explorer, phi, batch_states
@@ -134,7 +139,7 @@ class ReplayAgent(Agent):
 
         Args:
             n_actors: The `processes` of the run. Each explores by its share of the steps.
-            update_counter: A `multiprocessing.Value`, which follows the count of updates.
+            update_counter: A `multiprocessing.Value`, which gets 1 added for each update.
             n_updates: End the run after this many.
             actor_update_interval: Actors read the weights at least every so many updates.
             step_hooks, optimizer_step_hooks: Called in this process after update i, as
@@ -144,14 +149,13 @@ class ReplayAgent(Agent):
             `make_agent`, the learner, the poller and `exception_event`. Pass the learner's
             `stop_event` too.
         """
-        whole_number("n_actors", n_actors, 1, MAX_WORKERS)
         for hook in [*step_hooks, *optimizer_step_hooks]:
             if not callable(hook):
                 raise TypeError(f"The hook {hook!r} cannot be called; pass a function.")
         self._next_plan = LearnerPlan(
             max_updates=None if n_updates is None else whole_number("n_updates", n_updates),
             actor_update_interval=whole_number("actor_update_interval", actor_update_interval),
-            explores_by_own_steps=True,
+            n_actors=whole_number("n_actors", n_actors, 1, MAX_WORKERS),
             update_counter=update_counter,
             step_hooks=tuple(step_hooks),
             optimizer_step_hooks=tuple(optimizer_step_hooks),
@@ -165,7 +169,7 @@ class ReplayAgent(Agent):
 
     def _explorer_step(self) -> int:
         steps = self._global_step - 1 if self._global_step else self.cumulative_steps
-        return steps // self._actors if self._plan.explores_by_own_steps else steps
+        return steps // (self._plan.n_actors or 1)
 
     def _weights_version(self) -> int:
         return self.optim_t // (self._plan.actor_update_interval if self._has_learner else 1)
@@ -217,7 +221,7 @@ class ReplayAgent(Agent):
         return [self.model, self.target_model]
 
     def _backend_settings(self) -> tuple[Any, ...]:
-        return self.minibatch_size, self._has_learner
+        return nearest_count(self.minibatch_size), self._has_learner
 
     def _replaced_method(self) -> None:
         return
@@ -241,16 +245,17 @@ class ReplayAgent(Agent):
             backend.publish(everything=True)
 
     def _join(self, shared: Any) -> None:
+        explorer = self.explorer
         super()._join(shared)
         vars(self).update({x: getattr(shared, x) for x in ("replay_buffer", *_OF_ONE_RUN)})
-
-    def _take_plan(self) -> LearnerPlan:
-        """What `setup_actor_learner_training` asked for. It serves one run."""
-        return vars(self).pop("_next_plan", None) or LearnerPlan()
+        if not (isinstance(explorer, ParameterNoise) and explorer._is_like(shared.explorer)):
+            self.explorer = explorer
 
     def _begin_run(self, step: int, plan: LearnerPlan, actors: int | None) -> None:
         """`actors` is None where this process does the learning too."""
         self._plan, self._has_learner, self._actors = plan, actors is not None, actors or 1
+        if self._has_learner:
+            self._next_plan = LearnerPlan()
         self.progress.start_at(step)
         if not self._has_enough_replay():  # What was due cannot be done until it has refilled.
             self.progress.add(DUE, -self.progress.backlog)
@@ -270,13 +275,8 @@ class ReplayAgent(Agent):
 
     def _check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
         check_dqn(run_once(lambda: evaluate(self, [obs])), action_space, self._needs_distribution)
-        is_box, serves = isinstance(action_space, gym.spaces.Box), self.explorer._serves
-        if serves == ("Discrete" if is_box else "Box"):
-            raise MisfitError(
-                f"{type(self.explorer).__name__} explores {serves} actions, but the env has "
-                f"{action_space}. Use {'AdditiveOU' if is_box else 'an epsilon-greedy explorer'}."
-            )
-        if self.eval_epsilon and is_box:
+        check_explorer(self.explorer, action_space)
+        if self.eval_epsilon and isinstance(action_space, gym.spaces.Box):
             raise MisfitError(f"eval_epsilon is {self.eval_epsilon}; leave it at 0 for a Box.")
 
     def _fit_env(self, obs: Any, action_space: gym.Space[Any]) -> Layout:
@@ -307,3 +307,12 @@ class ReplayAgent(Agent):
         """A copy builds its own backend."""
         self._publish()
         return {**vars(self), "_choice": BackendChoice(self._choice.requested), "_last": None}
+
+
+def _require_trained_noise(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    trained = {p for group in optimizer.param_groups for p in group["params"]}
+    noise = [x.sigma.weight for x in model.modules() if isinstance(x, FactorizedNoisyLinear)]
+    if any(sigma.requires_grad and sigma not in trained for sigma in noise):
+        raise ValueError(
+            "The optimizer lacks the noisy layers; build it after to_factorized_noisy."
+        )

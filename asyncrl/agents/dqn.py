@@ -11,7 +11,7 @@ from torch import nn
 
 from asyncrl._backends.device import find_device
 from asyncrl._backends.dqn import evaluate, greedy_action
-from asyncrl._checks import one_of, real_number, whole_number
+from asyncrl._checks import nearest_count, one_of, real_number, whole_number
 from asyncrl._losses.dqn import Lesson
 from asyncrl._trees import copied, is_finite
 from asyncrl.agents._dqn_progress import DUE, STEPS, UPDATES
@@ -131,10 +131,10 @@ class DQN(ReplayAgent):
             return
         steps = self.progress.add(STEPS)
         self._store(reward, obs, done, reset)
-        if not self._has_learner and steps % self.target_update_interval == 0:
+        if not self._has_learner and steps % nearest_count(self.target_update_interval) == 0:
             self._move_target(1)
-        if steps % self.update_interval == 0 and self._has_enough_replay():
-            self.progress.add(DUE, int(self.n_times_update))
+        if steps % nearest_count(self.update_interval) == 0 and self._has_enough_replay():
+            self.progress.add(DUE, round(self.n_times_update))
         while not self._has_learner and self._has_update_to_do():
             self._update()
 
@@ -154,7 +154,11 @@ class DQN(ReplayAgent):
 
     def _update(self) -> None:
         """Learn from one batch. In actor-learner training, only the learner calls this."""
-        buffer, size, gamma = self.replay_buffer, int(self.minibatch_size), np.float32(self.gamma)
+        buffer, size, gamma = (
+            self.replay_buffer,
+            nearest_count(self.minibatch_size),
+            np.float32(self.gamma),
+        )
         buffer._hold_states()
         batch = buffer.sample(size)
         lesson = Lesson(
@@ -172,8 +176,9 @@ class DQN(ReplayAgent):
             if isinstance(buffer, PrioritizedReplayBuffer):
                 buffer.update_errors(outcome.surprises)
         if self._has_learner:  # Its clock is the steps that its updates stand for.
-            period = self.target_update_interval * self.n_times_update / self.update_interval
-            self._move_target(int(updates // period - (updates - 1) // period))
+            period = nearest_count(self.target_update_interval) * nearest_count(self.n_times_update)
+            stride = nearest_count(self.update_interval)
+            self._move_target(updates * stride // period - (updates - 1) * stride // period)
         if not self._has_learner or updates % self._plan.actor_update_interval == 0:
             backend.publish(everything=False)
         self.progress.add(UPDATES)

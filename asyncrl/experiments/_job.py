@@ -136,6 +136,11 @@ class Job:
                 f"max_updates is {self.settings.max_updates}, but only DQN counts its updates. "
                 "Limit the steps instead."
             )
+        if (n_actors := self.learner_plan.n_actors) not in (None, self.settings.processes):
+            raise ValueError(
+                f"processes is {self.settings.processes}, but the agent was set up for {n_actors} "
+                "actors. Give both the same number."
+            )
         if not callable(self.make_env):
             raise TypeError(f"make_env is {self.make_env!r}; pass a function of (index, test).")
         for hook in [*self.step_hooks, *self.evaluation_hooks]:

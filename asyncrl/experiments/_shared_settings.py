@@ -28,8 +28,8 @@ class _Place(NamedTuple):
 
     def set(self, agent: Agent, number: float) -> None:
         holder, value = self.holder(agent), None if math.isnan(number) else number
-        if isinstance(self.get(agent), int) and number.is_integer():
-            value = int(number)
+        if isinstance(old := self.get(agent), int) and number.is_integer():
+            value = type(old)(number)
         if self.item is None:
             holder[self.key] = value
         else:
@@ -76,7 +76,7 @@ class SettingsView:
 
 def _find_numbers(agent: Agent) -> list[_Place]:
     own = {key: vars(agent)[key] for key in agent.hyperparameters if key in vars(agent)}
-    places = [_Place(key) for key, value in own.items() if value is None or _is_number(value)]
+    places = [_Place(k) for k, x in own.items() if isinstance(x, bool | None) or _is_number(x)]
     for name, part in agent._parts().items():
         for index, group in enumerate(getattr(part, "param_groups", [])):
             for key, value in group.items():

@@ -33,6 +33,8 @@ def find_starting_point(
     found = newest_checkpoint(folder.path, logger) if resume else None
     if found is None:
         state = RunState(step=settings.step_offset, scores=folder.read_scores())
+        if resume and not state.step and state.scores:
+            logger.warning("%s has no checkpoint yet, so the run starts again.", folder.path)
     else:
         path, state = found
         score = folder.saved_score("successful")
@@ -45,13 +47,21 @@ def find_starting_point(
         is_spent = state.step >= settings.steps or updates >= (settings.max_updates or math.inf)
         is_finished = is_spent and not state.pending
         if has_succeeded or (is_finished and (folder.path / f"{state.step}_finish").exists()):
-            logger.info("The run in %s is already complete.", folder.path)
+            is_by_updates = not has_succeeded and state.step < settings.steps
+            limit = f" Its limit is max_updates, {settings.max_updates}." * is_by_updates
+            logger.info("The run in %s is already complete.%s", folder.path, limit)
             return None
         if state.step > settings.steps:
             raise ValueError(f"steps is {settings.steps}, but {path} is past that; raise steps.")
         logger.info("Resuming at step %s.", f"{state.step:,}")
     if not _restore_replay(job, folder, logger) and state.step:
         logger.warning("%s holds no replay, so the buffers are refilled.", folder.path)
+    if isinstance(job.agent, DQN):
+        to_come = len(job.agent.replay_buffer) + settings.steps - state.step
+        if to_come < (wanted := job.agent.replay_start_size):
+            logger.warning(
+                "The run will end before replay_start_size, %s, and learn nothing.", wanted
+            )
     groups = [x for part in job.agent._parts().values() for x in getattr(part, "param_groups", [])]
     if groups and not job.step_hooks and all(group.get("lr") == 0 for group in groups):
         logger.warning("The learning rate is 0, and no hook sets it. Was it loaded from a save?")

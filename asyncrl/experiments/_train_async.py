@@ -108,7 +108,7 @@ def train_agent_async(
     processes = whole_number("processes", processes, 1, MAX_WORKERS)
     if agent is None and make_agent:
         agent = make_agent(0)
-    plan = agent._take_plan() if isinstance(agent, DQN) else LearnerPlan()
+    plan = agent._next_plan if isinstance(agent, DQN) else LearnerPlan()
     settings = Settings(
         max_updates=plan.max_updates if max_updates is None else max_updates,
         processes=processes,

@@ -60,6 +60,11 @@ class ParameterNoise(Explorer, nn.Module):
     def compute_epsilon(self, t: int) -> float:
         return linear_decay(self.start_epsilon, self.end_epsilon, self.decay_steps, t)
 
+    def _is_like(self, other: Explorer) -> bool:
+        """Whether the two can share one scale."""
+        names = ("start_epsilon", "end_epsilon", "decay_steps", "adapt_interval", "adapt_factor")
+        return all(getattr(self, name) == getattr(other, name, None) for name in names)
+
     def _noisy_weights(self, t: int, obs: Any, model: nn.Module, q_values: QValues) -> _Weights:
         """The weights of this env's episode."""
         self._recent.append(obs)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl._checks import real_number, whole_number
+from asyncrl._errors import MisfitError
 from asyncrl.q_functions._action_value import DiscreteActionValue
 
 
@@ -57,6 +58,11 @@ class DuelingHead(nn.Module):
 
     def forward(self, branches: tuple[Tensor, Tensor]) -> Tensor:
         advantages, value = branches
+        if advantages.shape[1] % value.shape[1]:
+            raise MisfitError(
+                f"DuelingHead got {advantages.shape[1]} advantages for {value.shape[1]} values. "
+                "Put the advantages first, as in Branched(advantages, value)."
+            )
         advantages = advantages.unflatten(1, (-1, value.shape[1]))
         return (value.unsqueeze(1) + advantages - advantages.mean(1, keepdim=True)).flatten(1)
 

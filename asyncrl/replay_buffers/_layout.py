@@ -12,6 +12,14 @@ from asyncrl.replay_buffers._episode import in_order, stack_axis
 from asyncrl.replay_buffers._file import structure_from_json, structure_to_json
 
 
+def fits(array: NDArray[Any], dtype: str) -> bool:
+    """Whether storing it as `dtype` does no more than round a float."""
+    if array.dtype == dtype or np.dtype(dtype).kind == "f":
+        return True
+    with np.errstate(invalid="ignore"):
+        return bool((array.astype(dtype) == array).all())
+
+
 class Field(NamedTuple):
     """One array of an observation, as `depth` frames of `frame_bytes` each."""
 
@@ -30,9 +38,7 @@ class Field(NamedTuple):
     def to_frames(self, value: Any) -> NDArray[np.uint8]:
         """[depth, frame_bytes]."""
         array = np.asarray(value)
-        if array.shape != self.shape or (
-            array.dtype != self.dtype and not np.can_cast(array.dtype, self.dtype, "same_kind")
-        ):
+        if array.shape != self.shape or not fits(array, self.dtype):
             raise ValueError(
                 f"Replay holds observations of {self.dtype} {self.shape}, but got {array.dtype} "
                 f"{array.shape}. Give each env a buffer of its own, and keep to one dtype."

@@ -17,6 +17,7 @@ HELD_STATES = 128
 _HEADER_BYTES = 1 << 20
 _CACHE_LINE = 64
 _SPARE_FRAMES = 256
+_SMALL_RING_BYTES = 64 << 20
 _MOST_BY_DEFAULT = 2**24
 
 # The cells of `Store.totals`.
@@ -123,10 +124,10 @@ class Store:
         return [ring.get(records[f"{name}_{i}"], is_whole) for i, ring in enumerate(self.frames)]
 
     def _close_frame_rings(self) -> None:
-        """A full buffer shows how many frames it needs, so its rings of images stop growing."""
+        """A full buffer shows how many frames it needs, so its large rings stop growing."""
         self._is_closed = True
-        for field, ring in zip(self.layout.fields, self.frames, strict=True):
-            if field.axis is not None and ring.cursor[PERIOD] == len(ring.rows):
+        for ring in self.frames:
+            if ring.rows.nbytes > _SMALL_RING_BYTES and ring.cursor[PERIOD] == len(ring.rows):
                 needed = ring.count + ring.count // 200 + _SPARE_FRAMES
                 ring.cursor[PERIOD] = min(needed, len(ring.rows))
 

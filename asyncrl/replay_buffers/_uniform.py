@@ -13,7 +13,7 @@ from asyncrl._kernels.jit import Floats, Ints
 from asyncrl._memory.arena import Arena, is_starting_a_process
 from asyncrl._storage.folders import PathLike, replace_files
 from asyncrl._storage.saved_agent import NewerFormatError
-from asyncrl.replay_buffers._layout import Layout
+from asyncrl.replay_buffers._layout import Layout, fits
 from asyncrl.replay_buffers._store import HELD, HELD_STATES, Store
 from asyncrl.replay_buffers._transition_file import encode_transitions, reading
 
@@ -79,6 +79,9 @@ class ReplayBuffer:
             raise ValueError("next_state is None; give it, unless is_state_terminal is True.")
         if (store := self._store) is None:
             store = self._lay_out(Layout.of(state, action, self.num_steps))
+        action, layout = np.array(action), store.layout
+        if action.shape != layout.action_shape or not fits(action, layout.action_dtype):
+            raise ValueError(f"Replay holds {layout.describe()}, but got the action {action}.")
         episode = self._episodes.get(env_id)
         if start := store.put_observation(state, episode.latest if episode else None, shift=0):
             self.stop_current_episode(env_id)
@@ -87,7 +90,7 @@ class ReplayBuffer:
         before = episode.latest
         if next_state is not None:
             episode.latest = store.put_observation(next_state, before, shift=1) or before
-        episode.steps.append((before, np.array(action), reward))
+        episode.steps.append((before, action, reward))
         if is_state_terminal:
             self._flush(self._episodes.pop(env_id), 0, terminal=True)
         else:
@@ -212,7 +215,7 @@ class ReplayBuffer:
             if layout.num_steps != self.num_steps:
                 raise ValueError(
                     f"{source!s} holds transitions of {layout.num_steps} steps, but num_steps is "
-                    f"{self.num_steps}. Build the buffer as it was, or do without the file."
+                    f"{self.num_steps}. Build the buffer as it was, or delete the run's replay/."
                 )
             store = Store.create(arena, layout, self.capacity) if store is None else store
             last = max(last for _, last in found.values())

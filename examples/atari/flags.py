@@ -128,6 +128,8 @@ class Parser(argparse.ArgumentParser):
             saved = {name: value for name, value in saved.items() if name not in NOT_RESUMED}
         else:
             saved = saved_metadata(args.load).get("flags", {}) if args.load else {}
+            if "n_hidden_layers" in saved:
+                self.error(f"{args.load} is from a script in examples/gym; use that one")
             saved = {name: saved[name] for name in LOADED if name in saved}
         source = args.resume or args.load
         if foreign := [name for name in saved if name not in vars(args)]:

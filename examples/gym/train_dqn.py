@@ -54,7 +54,7 @@ def read_flags() -> argparse.Namespace:
     add("--c51", float, None, "learn distributions of the scaled return", nargs=2, metavar="BOUND")
     add("--lr", float, 1e-3, "Adam's learning rate")
     add("--gamma", float, 0.99, "the discount")
-    add("--reward-scale-factor", float, 1e-3, "multiplies the training rewards")
+    add("--reward-scale-factor", float, 0.1, "multiplies the training rewards")
     add("--minibatch-size", count, 32, "transitions in an update")
     add("--update-interval", count, 1, "steps between updates")
     add("--target-update-interval", count, 100, "steps between moves of the target")
@@ -65,7 +65,7 @@ def read_flags() -> argparse.Namespace:
     add("--num-steps", count, 1, "steps in a transition")
     switch("--prioritized-replay", "draw surprising transitions more often")
     add("--explorer", str, EXPLORERS[0], "for Discrete actions", choices=EXPLORERS)
-    add("--start-epsilon", float, 1.0, "the first chance of a random action")
+    add("--start-epsilon", float, 1.0, "the first chance of a random Discrete action")
     add("--end-epsilon", float, 0.1, "the last")
     add("--final-exploration-steps", count, 10_000, "steps between the two")
     add("--temperature", float, 0.01, "for boltzmann, in units of the scaled return")
@@ -75,6 +75,7 @@ def read_flags() -> argparse.Namespace:
     add("--outdir", str, "results", "each run gets a new folder in here")
     add("--load", str, None, "start from a saved agent, or a run's best", metavar="DIR")
     add("--resume", str, None, "go on with the run in DIR", metavar="DIR")
+    add("--checkpoint-seconds", count, 300, "time between checkpoints")
     switch("--demo", "evaluate instead of training")
     switch("--monitor", "write videos into the output folder")
     switch("--render-train", "show training in a window")
@@ -85,9 +86,15 @@ def read_flags() -> argparse.Namespace:
         parser.error("--resume trains on; to evaluate a run, use --demo --load DIR")
     if source := args.resume or args.load:
         saved = experiments.saved_metadata(source).get("flags", {})
+        if saved.keys() - vars(args).keys():
+            parser.error(f"{source} is from another script; use that one")
         kept = saved.keys() - NOT_RESUMED if args.resume else saved.keys() & NETWORK_FLAGS
         parser.set_defaults(**{name: saved[name] for name in kept})
         args = parser.parse_args()
+        for name in kept & set(NETWORK_FLAGS) - (set() if args.resume else {"env"}):
+            if getattr(args, name) != saved[name]:
+                flag = "--" + name.replace("_", "-")
+                parser.error(f"{source} was trained with {flag} {saved[name]}; leave {flag} out")
     if args.num_envs > 1 and not args.actor_learner:
         parser.error(f"--num-envs is {args.num_envs}; add --actor-learner")
     if args.noisy_net_sigma is not None and args.explorer != EXPLORERS[0]:
@@ -212,6 +219,7 @@ def main() -> None:
         "eval_n_steps": None,
         "eval_n_episodes": args.eval_n_runs,
         "successful_score": args.successful_score,
+        "checkpoint_seconds": args.checkpoint_seconds,
         "resume": bool(args.resume),
         "resume_command": shlex.join([sys.executable, sys.argv[0], "--resume", outdir]),
     }

@@ -240,6 +240,18 @@ def test_a_save_keeps_its_atoms_and_loads_from_pfrls_three_files(tmp_path):
     assert agent.model(torch.ones(1, 2)).z_values.tolist() == [0, 4, 8]
 
 
+def test_an_optimizer_from_before_the_noise_is_refused():
+    optimizer = torch.optim.Adam((model := q_network()).parameters())
+    to_factorized_noisy(model)
+    with pytest.raises(ValueError, match="build it after to_factorized_noisy"):
+        make_dqn(model, optimizer=optimizer)
+
+
+def test_naf_explores_within_its_bounds_without_a_trainer():
+    agent = make_dqn(MODELS["naf"](), explorer=explorers.AdditiveOU(sigma=9))
+    assert all(agent.act(np.ones(5, np.float32)) in BOX for _ in range(20))
+
+
 def test_an_absent_gpu_is_refused():
     with pytest.raises(ValueError, match=r"gpu is 99, but .* Use -1"):
         make_dqn(gpu=99)

@@ -51,3 +51,11 @@ def test_bad_input_makes_no_folder(run, tmp_path, script, flags, message):
     assert code
     assert message in output
     assert not list(tmp_path.iterdir())
+
+
+def test_a_save_is_not_continued_as_something_else(run, tmp_path):
+    assert run("--env CartPole-v1 --c51 0 1 --steps 10", GYM)[0] == 0
+    (folder,) = tmp_path.glob("results/*")
+    assert "leave --c51 out" in run(f"--resume {folder} --c51 -5 5", GYM)[1]
+    assert "leave --env out" in run(f"--resume {folder} --env CartPole-v0", GYM)[1]
+    assert "in examples/gym" in run(f"--demo --load {folder}", "train_dqn.py")[1]

@@ -176,6 +176,32 @@ def test_pfrls_contract(tmp_path):
     assert read_table(tmp_path / "scores.txt")[-1]["epsilon"] == pytest.approx(0.5, abs=0.01)
 
 
+def test_pfrls_setup_outlasts_a_refused_call(tmp_path):
+    make_actor, *_ = (agent := make_dqn()).setup_actor_learner_training(2, n_updates=5)
+    with pytest.raises(ValueError, match="processes is 3, but the agent was set up for 2"):
+        train(tmp_path, agent=None, make_agent=make_actor, processes=3)
+    train(tmp_path, agent=None, make_agent=make_actor)
+    assert agent.optim_t == 5
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_hooks_may_set_fractions_and_switches(tmp_path, mode):
+    seen = Journal(tmp_path / "seen")
+    agent = make_dqn(kind=before_each_update(lambda agent: seen.add(agent.double)))
+    counts = {"update_interval": 2.3, "target_update_interval": 9.6, "minibatch_size": 4.4}
+    hooks = [lambda env, agent, step: vars(agent).update(counts, double=True)]
+    before = agent.target_model[0].weight.clone()
+    train_dqn(mode, tmp_path / "run", agent, hooks=hooks)
+    assert abs(agent.optim_t - 91) <= 2
+    assert (seen.read()[-1], agent.double) == (["True"], True)
+    assert not torch.equal(agent.target_model[0].weight, before)
+
+
+def test_a_run_too_short_to_learn_says_so(tmp_path, caplog):
+    train_dqn("in-process", tmp_path, make_dqn(), steps=19)
+    assert "end before replay_start_size, 20" in caplog.text
+
+
 def test_pfrls_budget_serves_one_run(tmp_path):
     in_pfrls_way(tmp_path / "first", agent := make_dqn(), steps=10**9, n_updates=30)
     assert agent.optim_t == 30
@@ -217,6 +243,20 @@ def test_make_agent_may_give_each_actor_another_explorer(tmp_path):
     agent = train(tmp_path, agent=None, make_agent=make_actor, global_step_hooks=hooks)
     assert set(agent.replay_buffer.sample(500).actions) == {0, 1}
     assert agent.optim_t >= 180
+
+
+def test_each_actor_keeps_its_own_parameter_noise(tmp_path):
+    journal, epsilons = Journal(tmp_path / "epsilons"), [0.25, 0.5]
+
+    def make_actor(index):
+        return make_dqn(explorer=explorers.ParameterNoise(epsilons[index], 0, 10**9))
+
+    def note(env, agent, step):
+        time.sleep(0.001)
+        journal.add(agent.explorer.compute_epsilon(0))
+
+    train(tmp_path / "run", agent=None, make_agent=make_actor, global_step_hooks=[note])
+    assert {float(x) for (x,) in journal.read()} == set(epsilons)
 
 
 def resumable():
@@ -366,6 +406,14 @@ def holding(obs):
         (lambda: make_dqn(q_network(3)), lambda: gym.make("Pendulum-v1"), "with a QuadraticHead"),
         (lambda: make_dqn(kind=CategoricalDQN), Cue, "with a DistributionalHead"),
         (lambda: make_dqn(explorer=explorers.AdditiveOU()), Cue, "Use an epsilon-greedy"),
+        (
+            lambda: make_dqn(
+                q_functions.FCQuadraticStateQFunction(3, 1, 4, 1, gym.spaces.Box(-2, 2)),
+                explorer=explorers.AdditiveOU(sigma=[1, 2]),
+            ),
+            lambda: gym.make("Pendulum-v1"),
+            "one for each of 1",
+        ),
         (lambda: make_dqn(replay_buffer=holding([1, 2, 3])), Cue, r"holds .* int64 \(3,\)"),
         (
             lambda: make_dqn(
