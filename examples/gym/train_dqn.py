@@ -54,7 +54,12 @@ def read_flags() -> argparse.Namespace:
     add("--c51", float, None, "learn distributions of the scaled return", nargs=2, metavar="BOUND")
     add("--lr", float, 1e-3, "Adam's learning rate")
     add("--gamma", float, 0.99, "the discount")
-    add("--reward-scale-factor", float, 0.1, "multiplies the training rewards")
+    add(
+        "--reward-scale-factor",
+        float,
+        None,
+        "for training (default: 0.001, or 0.1 for Box actions)",
+    )
     add("--minibatch-size", count, 32, "transitions in an update")
     add("--update-interval", count, 1, "steps between updates")
     add("--target-update-interval", count, 100, "steps between moves of the target")
@@ -187,7 +192,10 @@ def main() -> None:
         if args.monitor:
             env = wrappers.Monitor(env, outdir, mode="evaluation" if test else "training")
         if not test:
-            env = wrappers.ScaleReward(env, args.reward_scale_factor)
+            # At 0.001, NAF often fails to learn Pendulum.
+            usual = 0.1 if isinstance(env.action_space, gym.spaces.Box) else 1e-3
+            scale = args.reward_scale_factor
+            env = wrappers.ScaleReward(env, usual if scale is None else scale)
         return wrappers.Render(env) if is_shown else env
 
     with make_env(0, test=False) as env, make_env(0, test=True):
