@@ -1,5 +1,7 @@
 """Each part of DQN, on a small task where it makes a known difference."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -91,11 +93,15 @@ def test_prioritized_replay_finds_a_rare_reward_sooner():
 def test_c51_recovers_a_two_peaked_return(tmp_path, mode):
     model = nn.Sequential(table(2, 9), q_functions.DistributionalHead(9, -4, 4))
     agent = make_dqn(model, n_actions=1, gamma=0.5, lr=0.05, minibatch_size=256, update_interval=4)
-    env = TwoSteps(1, lambda rng: rng.choice([-4, 2], p=[0.3, 0.7]))
-    train_dqn(mode, tmp_path, agent, lambda: env, 2400)
+    rewards = itertools.cycle([-4, 2, 2, -4, 2, 2, -4, 2, 2, 2])
+
+    def settle(env, agent, step):
+        agent.optimizer.param_groups[0]["lr"] = 0.05 if step < 1800 else 0.01
+
+    train_dqn(mode, tmp_path, agent, lambda: TwoSteps(1, lambda _: next(rewards)), 2400, [settle])
     wanted = np.zeros((2, 9))
     wanted[0, [2, 5]] = wanted[1, [0, 6]] = 0.3, 0.7  # One step earlier, the returns are halved.
-    np.testing.assert_allclose(model(torch.eye(2)).q_dist[:, 0].detach(), wanted, atol=0.08)
+    np.testing.assert_allclose(model(torch.eye(2)).q_dist[:, 0].detach(), wanted, atol=0.05)
 
 
 class Corridor(gym.Env):
