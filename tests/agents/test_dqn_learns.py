@@ -48,7 +48,8 @@ class TwoSteps(gym.Env):
 
     def step(self, action):
         self.t += 1
-        return one_hot(1, 2), (self.t == 2) * self.draw(self.np_random), self.t == 2, False, {}
+        reward = self.draw(self.np_random) if self.t == 2 else 0
+        return one_hot(1, 2), reward, self.t == 2, False, {}
 
 
 @pytest.mark.parametrize(("double", "low", "high"), [(False, 0.45, 1), (True, -0.15, 0.15)])
