@@ -211,7 +211,7 @@ def test_lost_or_damaged_replay_is_refilled_and_reported(tmp_path, caplog):
 
 
 def test_the_disk_holds_no_more_than_the_buffers(tmp_path, monkeypatch):
-    monkeypatch.setattr(_replay_files, "_SECONDS_BETWEEN_FILES", 0)
+    monkeypatch.setattr(_replay_files, "SECONDS_BETWEEN_FILES", 0)
     agent = make_acer(replay_buffer=EpisodicReplayBuffer(50))
     train(tmp_path, agent=agent, steps=600, synchronous=True)
     assert stored(tmp_path) == {0: 50, 1: 50}
