@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl._backends import rules
+from asyncrl._backends.eager import normalization_buffers
 from asyncrl._checks import whole_number
 from asyncrl._storage.saved_agent import all_finite
-from asyncrl.nn import RunningNormalization
 
 
 def find_device(gpu: int | None) -> torch.device:
@@ -41,9 +41,7 @@ class DeviceNetwork:
         for state in self._optimizer.state.values():
             tensors = {name: x for name, x in state.items() if torch.is_tensor(x) and x.ndim}
             state.update({name: x.to(device) for name, x in tensors.items()})
-        # Actors update a normalisation, so its buffers travel the other way.
-        running = [x for x in model.modules() if isinstance(x, RunningNormalization)]
-        self._from_actors = {buffer for module in running for buffer in module.buffers()}
+        self._from_actors = normalization_buffers(model)
 
     def start_rollout(self) -> None:
         model, _, optimizer = self._originals
@@ -62,7 +60,7 @@ class DeviceNetwork:
         limit = math.inf if max_grad_norm is None else max_grad_norm
         if not nn.utils.clip_grad_norm_(self.model.parameters(), limit).isfinite():
             return rules.blame(all_finite(batches))
-        if not all(math.isfinite(group.get("lr", 0)) for group in self._optimizer.param_groups):
+        if not rules.rates_are_finite(self._optimizer):
             return "learning rate"
         self._optimizer.step()
         return None

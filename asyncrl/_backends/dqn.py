@@ -105,7 +105,7 @@ class CompiledDqn(DqnBackend):
 
     def action_value(self, obs: Any, version: int) -> Any:
         t = self._play(obs, version)
-        return self._apply_heads(self._tensors(self._player, slice(t, t + 1)))
+        return self._apply_heads(self._tensors(self._player.outputs, slice(t, t + 1)))
 
     def greedy_action(self, obs: Any, version: int) -> Any:
         if self._heads:
@@ -152,11 +152,10 @@ class CompiledDqn(DqnBackend):
 
     @torch.enable_grad()
     def _differentiate_heads(self, choices: Any, lesson: Lesson) -> tuple[Any, float, float, float]:
-        outputs = [x.requires_grad_() for x in self._tensors(self._network)]
-        chooser = target = self._apply_heads(self._tensors(self._target))
+        outputs = [x.requires_grad_() for x in self._tensors(self._network.outputs)]
+        chooser = target = self._apply_heads(self._tensors(self._target.outputs))
         if self._agent.double:
-            pairs = zip(choices, self._widths, strict=True)
-            chooser = self._apply_heads([torch.from_numpy(x[:, :width]) for x, width in pairs])
+            chooser = self._apply_heads(self._tensors(choices))
         lesson = Lesson(*map(torch.from_numpy, lesson))
         value = self._apply_heads(outputs)
         losses = dqn_losses(value, target, chooser, lesson, self._agent.clip_delta)
@@ -167,8 +166,8 @@ class CompiledDqn(DqnBackend):
             table[:, : grad.shape[1]] = grad.numpy()
         return _summarise(losses, loss)
 
-    def _tensors(self, model: CompiledModel, rows: slice = slice(None)) -> list[Tensor]:
-        pairs = zip(model.outputs, self._widths, strict=True)
+    def _tensors(self, tables: list[Any], rows: slice = slice(None)) -> list[Tensor]:
+        pairs = zip(tables, self._widths, strict=True)
         return [torch.from_numpy(table[rows, :width].copy()) for table, width in pairs]
 
     def _apply_heads(self, outputs: list[Tensor]) -> Any:

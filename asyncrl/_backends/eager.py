@@ -64,9 +64,7 @@ class EagerNetwork:
             for name, shared in module._buffers.items()
             if shared is not None
         ]
-        # The agent updates a normalisation itself, in the shared buffers.
-        normalizations = [x for x in model.modules() if isinstance(x, RunningNormalization)]
-        self._read_only = {buffer for module in normalizations for buffer in module.buffers()}
+        self._read_only = normalization_buffers(model)
         known = all(type(module) in _PURE_MODULES for module in model.modules())
         self.is_pure = known and find_customisation(model) is None
         self._fusable = all(p.dtype == torch.float32 and p.is_contiguous() for p in self._local)
@@ -105,7 +103,7 @@ class EagerNetwork:
         norm = _norm(grads)
         if not math.isfinite(norm) or not all_finite(self._buffers):
             return rules.blame(all_finite(batches))
-        if not self._rates_are_finite():
+        if not rules.rates_are_finite(self._optimizer):
             return "learning rate"
         buffers = {} if self.is_pure else self._buffers
         writes = [
@@ -127,11 +125,8 @@ class EagerNetwork:
         """Step by the workers' total."""
         trained = [shared for shared in self._local if shared.requires_grad]
         grads = {p: gradient.part(gradient.total, p).to(p.dtype).contiguous() for p in trained}
-        if math.isfinite(norm := _norm(grads)) and self._rates_are_finite():
+        if math.isfinite(norm := _norm(grads)) and rules.rates_are_finite(self._optimizer):
             self._descend(grads, rules.clip_scale(norm, max_grad_norm))
-
-    def _rates_are_finite(self) -> bool:
-        return all(math.isfinite(group.get("lr", 0)) for group in self._optimizer.param_groups)
 
     def _descend(self, grads: dict[Tensor, Tensor], scale: float) -> None:
         if self._fusable and rules.why_not_fused(self._optimizer) is None:
@@ -158,6 +153,12 @@ class EagerNetwork:
                 step_matrix(rules.make_rule(optimizer, group, count, scale), *rows)
                 stepped += 1
         self._local_is_fresh = stepped == len(self._local)
+
+
+def normalization_buffers(model: nn.Module) -> set[Tensor]:
+    """The agent updates these itself, in shared memory, so no copy may be written over them."""
+    running = [x for x in model.modules() if isinstance(x, RunningNormalization)]
+    return {buffer for module in running for buffer in module.buffers()}
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Describe a shared optimizer's next step to the fused kernel."""
 
+import math
 from typing import Any
 
 import torch
@@ -57,6 +58,10 @@ def make_rule(optimizer: Optimizer, group: dict[str, Any], count: int, grad_scal
         mean_decay, square_decay, correction = 0.0, float(group["alpha"]), 1.0
     eps, weight_decay = float(group["eps"]), float(group["weight_decay"])
     return Rule(kind, lr, eps, weight_decay, square_decay, mean_decay, correction, grad_scale)
+
+
+def rates_are_finite(optimizer: Optimizer) -> bool:
+    return all(math.isfinite(group.get("lr", 0)) for group in optimizer.param_groups)
 
 
 def clip_scale(norm: float, max_norm: float | None) -> float:

@@ -116,7 +116,8 @@ class DQN(ReplayAgent):
         else:
             value = self._exploring_value(obs, t)
             action = explorer.select_action(t, lambda: greedy_action(value), action_value=value)
-        self._last = obs, action = obs, self._within_bounds(action)
+        action = self._within_bounds(action)
+        self._last = obs, action
         return action
 
     def observe(
@@ -154,11 +155,8 @@ class DQN(ReplayAgent):
 
     def _update(self) -> None:
         """Learn from one batch. In actor-learner training, only the learner calls this."""
-        buffer, size, gamma = (
-            self.replay_buffer,
-            nearest_count(self.minibatch_size),
-            np.float32(self.gamma),
-        )
+        buffer, size = self.replay_buffer, nearest_count(self.minibatch_size)
+        gamma = np.float32(self.gamma)
         buffer._hold_states()
         batch = buffer.sample(size)
         lesson = Lesson(
