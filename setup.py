@@ -16,7 +16,7 @@ setup(
     license="MIT",
     packages=find_packages(include=["asyncrl", "asyncrl.*"]),
     package_data={"asyncrl": ["py.typed"]},
-    entry_points={"console_scripts": ["asyncrl = asyncrl._cli.main:main"]},
+    entry_points={"console_scripts": ["asyncrl = asyncrl.cli.main:main"]},
     python_requires=">=3.11",
     install_requires=[
         "ale-py>=0.12",
@@ -26,6 +26,8 @@ setup(
         "numba>=0.68",
         "numpy>=2",
         "opencv-python-headless>=4.10",
+        "platformdirs>=4",
+        "pydantic>=2.7",
         "rich>=13",
         "safetensors>=0.4",
         "threadpoolctl>=3.5",

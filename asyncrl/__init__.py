@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from asyncrl._errors import WorkerError
+from asyncrl.errors import WorkerError
 
 if TYPE_CHECKING:
     from asyncrl import (
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         utils,
         wrappers,
     )
-    from asyncrl._learner.learner import Learner
+    from asyncrl.learner.learner import Learner
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,7 +48,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Subpackages load on first use, because torch and numba take seconds to import.
     if name == "Learner":
-        return importlib.import_module(f"{__name__}._learner.learner").Learner
+        return importlib.import_module(f"{__name__}.learner.learner").Learner
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

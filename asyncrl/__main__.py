@@ -1,4 +1,4 @@
-from asyncrl._cli.main import main
+from asyncrl.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -24,12 +24,12 @@ from processes import happens, job, live_members, wait_until
 from torch import nn
 
 from asyncrl import WorkerError
-from asyncrl._storage import folders
 from asyncrl.agents import A3C
 from asyncrl.experiments import train_agent_async
 from asyncrl.nn import Branched
 from asyncrl.optimizers import SharedAdam
 from asyncrl.policies import SoftmaxCategoricalHead
+from asyncrl.storage import folders
 
 FAULTS = ("kill a worker", "kill the supervisor", "signal", "kill mid-save", "full disk")
 PROBLEMS = ("hangs", "orphans", "unreadable checkpoints", "lost intervals", "bad resumes")

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from asyncrl._backends.warm_up import warm_up_dqn
+from asyncrl.network.warm_up import warm_up_dqn
 from asyncrl.utils import set_random_seed
 
 torch.set_num_threads(1)  # The tensors are small, and idle threads spin.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from asyncrl._cli.main import main
+from asyncrl.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 

@@ -10,11 +10,11 @@ from gymnasium import spaces
 from toys import Cue, Journal, read_table
 
 from asyncrl import Learner, explorers
-from asyncrl._backends.q_inputs import unbatch
-from asyncrl._cli.main import main
-from asyncrl._trees import map_leaves
 from asyncrl.callbacks import EarlyStopping
-from asyncrl.presets._features import Features
+from asyncrl.cli.main import main
+from asyncrl.network.q_inputs import unbatch
+from asyncrl.presets.features import Features
+from asyncrl.trees import map_leaves
 
 CUES = np.eye(2, dtype=np.float32)
 MIXED = spaces.Dict(

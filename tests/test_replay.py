@@ -12,8 +12,8 @@ import torch
 from toys import Cue, Journal, make_acer, play, train
 
 from asyncrl import WorkerError
-from asyncrl._memory.limit import memory_limit
-from asyncrl.experiments import _replay_files
+from asyncrl.experiments.store import replay_files
+from asyncrl.memory.limit import memory_limit
 from asyncrl.replay_buffers import EpisodicReplayBuffer
 from asyncrl.wrappers.atari_wrappers import make_atari, wrap_deepmind
 
@@ -211,7 +211,7 @@ def test_lost_or_damaged_replay_is_refilled_and_reported(tmp_path, caplog):
 
 
 def test_the_disk_holds_no_more_than_the_buffers(tmp_path, monkeypatch):
-    monkeypatch.setattr(_replay_files, "SECONDS_BETWEEN_FILES", 0)
+    monkeypatch.setattr(replay_files, "SECONDS_BETWEEN_FILES", 0)
     agent = make_acer(replay_buffer=EpisodicReplayBuffer(50))
     train(tmp_path, agent=agent, steps=600, synchronous=True)
     assert stored(tmp_path) == {0: 50, 1: 50}

@@ -1,12 +1,12 @@
 """Learning algorithms, one to a file."""
 
 from asyncrl.agents import a3c, acer, async_q, dqn, impala
-from asyncrl.agents._agent import Agent
-from asyncrl.agents._imitation import Imitation
 from asyncrl.agents.a3c import A3C
 from asyncrl.agents.acer import ACER
+from asyncrl.agents.agent import Agent
 from asyncrl.agents.async_q import NStepQ, OneStepQ, OneStepSarsa
 from asyncrl.agents.dqn import DQN, CategoricalDoubleDQN, CategoricalDQN, DoubleDQN
+from asyncrl.agents.imitation import Imitation
 from asyncrl.agents.impala import IMPALA
 
 __all__ = [

@@ -9,13 +9,13 @@ import gymnasium as gym
 import torch
 from torch import Tensor, nn
 
-from asyncrl._backends.actor_critic import ActorCritic, EagerActorCritic, compile_actor_critic
-from asyncrl._checks import real_number
-from asyncrl._losses.actor_critic import LossWeights, actor_critic_loss, generalized_advantages
-from asyncrl._masks import Legal
-from asyncrl.agents._fit import check_actor_critic
-from asyncrl.agents._rollout_agent import RolloutAgent, running_mean
-from asyncrl.utils._batch import batch_states, identity
+from asyncrl.agents.fit import check_actor_critic
+from asyncrl.agents.rollout_agent import RolloutAgent, running_mean
+from asyncrl.checks import real_number
+from asyncrl.losses.actor_critic import LossWeights, actor_critic_loss, generalized_advantages
+from asyncrl.masks import Legal
+from asyncrl.network.actor_critic import ActorCritic, EagerActorCritic, compile_actor_critic
+from asyncrl.utils.batch import batch_states, identity
 
 __all__ = ["A3C"]
 

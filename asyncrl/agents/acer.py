@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from asyncrl._backends.acer import AcerBackend, CompiledAcer, EagerAcer
-from asyncrl._checks import real_number, whole_number
-from asyncrl._losses.acer import AcerSettings
-from asyncrl._masks import Legal, stacked
-from asyncrl._trees import copied, is_finite
-from asyncrl.agents._fit import check_acer
-from asyncrl.agents._rollout_agent import RolloutAgent, blame, copy_of, running_mean
+from asyncrl.agents.fit import check_acer
+from asyncrl.agents.rollout_agent import RolloutAgent, blame, copy_of, running_mean
+from asyncrl.checks import real_number, whole_number
+from asyncrl.losses.acer import AcerSettings
+from asyncrl.masks import Legal, stacked
+from asyncrl.network.acer import AcerBackend, CompiledAcer, EagerAcer
 from asyncrl.policies import ACERContinuousActionHead, ACERDiscreteActionHead
 from asyncrl.replay_buffers import EpisodicReplayBuffer
-from asyncrl.replay_buffers._episode import EpisodeWriter, Window
-from asyncrl.replay_buffers._rollout import Rollout
-from asyncrl.utils._batch import batch_states, identity
+from asyncrl.replay_buffers.episode import EpisodeWriter, Window
+from asyncrl.replay_buffers.rollout import Rollout
+from asyncrl.trees import copied, is_finite
+from asyncrl.utils.batch import batch_states, identity
 
 __all__ = ["ACER", "ACERContinuousActionHead", "ACERDiscreteActionHead"]
 

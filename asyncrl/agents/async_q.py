@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from asyncrl._backends.q_learning import CompiledQ, EagerQ, QBackend
-from asyncrl._checks import real_number, whole_number
-from asyncrl._masks import Legal, best_legal, random_legal
-from asyncrl._trees import copied
-from asyncrl.agents._fit import check_q_function
-from asyncrl.agents._rollout_agent import RolloutAgent, blame, copy_of, running_mean
-from asyncrl.utils._batch import batch_states, identity
+from asyncrl.agents.fit import check_q_function
+from asyncrl.agents.rollout_agent import RolloutAgent, blame, copy_of, running_mean
+from asyncrl.checks import real_number, whole_number
+from asyncrl.masks import Legal, best_legal, random_legal
+from asyncrl.network.q_learning import CompiledQ, EagerQ, QBackend
+from asyncrl.trees import copied
+from asyncrl.utils.batch import batch_states, identity
 
 __all__ = ["AsyncQ", "NStepQ", "OneStepQ", "OneStepSarsa"]
 

@@ -9,23 +9,21 @@ import numpy as np
 import torch
 from torch import nn
 
-from asyncrl._backends.device import find_device
-from asyncrl._backends.dqn import Margin, Target, greedy_action, taken_and_best
-from asyncrl._backends.q_inputs import evaluate
-from asyncrl._checks import nearest_count, one_of, real_number, whole_number
-from asyncrl._losses.dqn import Lesson
-from asyncrl._masks import Legal, legal_now, random_legal
-from asyncrl._storage.folders import PathLike
-from asyncrl._trees import copied
-from asyncrl.agents._ape_x import send_step
-from asyncrl.agents._dqn_progress import DUE, STEPS, UPDATES
-from asyncrl.agents._experience import Move
-from asyncrl.agents._history import choose_window, following
-from asyncrl.agents._imitation import Imitation
-from asyncrl.agents._replay_agent import ReplayAgent
+from asyncrl.agents.ape_x import send_step
+from asyncrl.agents.dqn_progress import DUE, STEPS, UPDATES
+from asyncrl.agents.experience import Move
+from asyncrl.agents.history import choose_window, following
+from asyncrl.agents.imitation import Imitation
+from asyncrl.agents.replay_agent import ReplayAgent
+from asyncrl.checks import nearest_count, one_of, real_number, whole_number
 from asyncrl.explorers import AdditiveOU, Explorer, Greedy, ParameterNoise
-from asyncrl.explorers._epsilon_greedy import EpsilonGreedy
-from asyncrl.q_functions._action_value import only_legal
+from asyncrl.explorers.epsilon_greedy import EpsilonGreedy
+from asyncrl.losses.dqn import Lesson
+from asyncrl.masks import Legal, legal_now, random_legal
+from asyncrl.network.device import find_device
+from asyncrl.network.dqn import Margin, Target, greedy_action, taken_and_best
+from asyncrl.network.q_inputs import evaluate
+from asyncrl.q_functions.action_value import only_legal
 from asyncrl.replay_buffers import (
     Demonstrations,
     EpisodicReplayBuffer,
@@ -33,7 +31,9 @@ from asyncrl.replay_buffers import (
     PrioritizedReplayBuffer,
     ReplayBuffer,
 )
-from asyncrl.utils._batch import batch_states, identity
+from asyncrl.storage.folders import PathLike
+from asyncrl.trees import copied
+from asyncrl.utils.batch import batch_states, identity
 
 __all__ = ["DQN", "CategoricalDQN", "CategoricalDoubleDQN", "DoubleDQN"]
 

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from asyncrl._backends.device import find_device
-from asyncrl._backends.impala import CompiledImpala, EagerImpala, ImpalaBackend, Lesson
-from asyncrl._checks import nearest_count, real_number, whole_number
-from asyncrl._losses.actor_critic import LossWeights
-from asyncrl._losses.vtrace import VTraceSettings
-from asyncrl._masks import Legal
-from asyncrl._trees import is_finite
-from asyncrl.agents._fit import check_actor_critic
-from asyncrl.agents._rollout_agent import RolloutAgent, running_mean
-from asyncrl.replay_buffers._episode import EpisodeWriter
-from asyncrl.replay_buffers._rollout import Rollout
-from asyncrl.utils._batch import batch_states, identity
+from asyncrl.agents.fit import check_actor_critic
+from asyncrl.agents.rollout_agent import RolloutAgent, running_mean
+from asyncrl.checks import nearest_count, real_number, whole_number
+from asyncrl.losses.actor_critic import LossWeights
+from asyncrl.losses.vtrace import VTraceSettings
+from asyncrl.masks import Legal
+from asyncrl.network.device import find_device
+from asyncrl.network.impala import CompiledImpala, EagerImpala, ImpalaBackend, Lesson
+from asyncrl.replay_buffers.episode import EpisodeWriter
+from asyncrl.replay_buffers.rollout import Rollout
+from asyncrl.trees import is_finite
+from asyncrl.utils.batch import batch_states, identity
 
 __all__ = ["IMPALA"]
 

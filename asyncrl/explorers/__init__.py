@@ -1,12 +1,12 @@
 """Ways for DQN to stray from its greedy action while it trains."""
 
-from asyncrl.explorers._epsilon_greedy import (
+from asyncrl.explorers.epsilon_greedy import (
     ConstantEpsilonGreedy,
     LinearDecayEpsilonGreedy,
     PerActorEpsilonGreedy,
 )
-from asyncrl.explorers._explorer import AdditiveOU, Boltzmann, Explorer, Greedy
-from asyncrl.explorers._parameter_noise import ParameterNoise
+from asyncrl.explorers.explorer import AdditiveOU, Boltzmann, Explorer, Greedy
+from asyncrl.explorers.parameter_noise import ParameterNoise
 
 __all__ = [
     "AdditiveOU",

@@ -1,10 +1,10 @@
 """Network parts."""
 
-from asyncrl.nn._branched import Branched
-from asyncrl.nn._concat import ConcatObsAndAction
-from asyncrl.nn._input_normalization import InputNormalization, RunningNormalization
-from asyncrl.nn._noisy import FactorizedNoisyLinear, to_factorized_noisy
-from asyncrl.nn._recurrent import Recurrent, RecurrentSequential
+from asyncrl.nn.branched import Branched
+from asyncrl.nn.concat import ConcatObsAndAction
+from asyncrl.nn.input_normalization import InputNormalization, RunningNormalization
+from asyncrl.nn.noisy import FactorizedNoisyLinear, to_factorized_noisy
+from asyncrl.nn.recurrent import Recurrent, RecurrentSequential
 
 __all__ = [
     "Branched",

@@ -1,5 +1,5 @@
 """Optimizers whose state exists from construction, in shared memory."""
 
-from asyncrl.optimizers._shared import SharedAdam, SharedRMSprop, SharedRMSpropEpsInsideSqrt
+from asyncrl.optimizers.shared import SharedAdam, SharedRMSprop, SharedRMSpropEpsInsideSqrt
 
 __all__ = ["SharedAdam", "SharedRMSprop", "SharedRMSpropEpsInsideSqrt"]

@@ -1,13 +1,13 @@
 """Heads that turn a network's output into an action distribution."""
 
-from asyncrl.policies._acer import ACERContinuousActionHead, ACERDiscreteActionHead
-from asyncrl.policies._gaussian import (
+from asyncrl.policies.acer import ACERContinuousActionHead, ACERDiscreteActionHead
+from asyncrl.policies.gaussian import (
     BoundedGaussianHead,
     GaussianHeadWithDiagonalCovariance,
     GaussianHeadWithFixedCovariance,
     GaussianHeadWithStateIndependentCovariance,
 )
-from asyncrl.policies._softmax import BernoulliHead, MultiCategoricalHead, SoftmaxCategoricalHead
+from asyncrl.policies.softmax import BernoulliHead, MultiCategoricalHead, SoftmaxCategoricalHead
 
 __all__ = [
     "ACERContinuousActionHead",

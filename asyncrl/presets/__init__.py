@@ -1,6 +1,6 @@
 """Ready-made recipes: a network, an optimizer and settings that work together."""
 
-from asyncrl.presets._fast_a3c import FastA3C
-from asyncrl.presets._make_agent import ALGORITHMS, make_agent
+from asyncrl.presets.algorithms import ALGORITHMS, make_agent
+from asyncrl.presets.fast_a3c import FastA3C
 
 __all__ = ["ALGORITHMS", "FastA3C", "make_agent"]

@@ -1,23 +1,23 @@
 """Action values, the heads that make them, and whole Q-functions."""
 
-from asyncrl.q_functions._action_value import (
+from asyncrl.q_functions.action_value import (
     ContinuousActionValue,
     DiscreteActionValue,
     DiscreteActionValueHead,
 )
-from asyncrl.q_functions._fully_connected import (
+from asyncrl.q_functions.fully_connected import (
     DistributionalFCStateQFunctionWithDiscreteAction,
     FCQuadraticStateQFunction,
     FCStateQFunctionWithDiscreteAction,
 )
-from asyncrl.q_functions._heads import (
+from asyncrl.q_functions.heads import (
     DistributionalDiscreteActionValue,
     DistributionalHead,
     DuelingHead,
     QuadraticActionValue,
     QuadraticHead,
 )
-from asyncrl.q_functions._memory import MQN, RMQN
+from asyncrl.q_functions.memory import MQN, RMQN
 
 __all__ = [
     "MQN",

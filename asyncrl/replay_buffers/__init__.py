@@ -1,11 +1,11 @@
 """Stores of past experience."""
 
-from asyncrl.replay_buffers._batch import Transitions
-from asyncrl.replay_buffers._demonstrations import Demonstrations
-from asyncrl.replay_buffers._episodic import EpisodicReplayBuffer
-from asyncrl.replay_buffers._hindsight import Hindsight
-from asyncrl.replay_buffers._prioritized import PrioritizedReplayBuffer
-from asyncrl.replay_buffers._uniform import ReplayBuffer
+from asyncrl.replay_buffers.batch import Transitions
+from asyncrl.replay_buffers.demonstrations import Demonstrations
+from asyncrl.replay_buffers.episodic import EpisodicReplayBuffer
+from asyncrl.replay_buffers.hindsight import Hindsight
+from asyncrl.replay_buffers.prioritized import PrioritizedReplayBuffer
+from asyncrl.replay_buffers.uniform import ReplayBuffer
 
 __all__ = [
     "Demonstrations",

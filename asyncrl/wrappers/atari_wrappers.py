@@ -6,12 +6,12 @@ from ale_py import ALEInterface, LoggerMode
 from ale_py.env import AtariEnv
 from gymnasium.wrappers import TransformObservation
 
-from asyncrl._checks import whole_number
-from asyncrl.wrappers._atari_game import AtariGame
-from asyncrl.wrappers._atari_names import find_game, title
-from asyncrl.wrappers._atari_screen import ColourScreen, SmallGreyScreen, shrink
-from asyncrl.wrappers._base import Env, Wrapper
-from asyncrl.wrappers._deepmind import ClipReward, EpisodicLife, FireOnReset, FrameStack
+from asyncrl.checks import whole_number
+from asyncrl.wrappers.atari_game import AtariGame
+from asyncrl.wrappers.atari_names import find_game, title
+from asyncrl.wrappers.atari_screen import ColourScreen, SmallGreyScreen, shrink
+from asyncrl.wrappers.base import Env, Wrapper
+from asyncrl.wrappers.deepmind import ClipReward, EpisodicLife, FireOnReset, FrameStack
 
 __all__ = ["game_name", "make_atari", "wrap_deepmind"]
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from main_job import make_agent_and_hooks, make_env
 
-from asyncrl._episodes import Player
+from asyncrl.episodes import Player
 from asyncrl.experiments import train_agent_async
-from asyncrl.experiments._shared_settings import SettingsView
+from asyncrl.experiments.shared.settings import SettingsView
 
 WORKERS, STEPS = 2, 40_000
 CHECKPOINT_SECONDS = 10  # 30 times as often as by default.

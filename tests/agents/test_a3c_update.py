@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from toys import heads, make_agent, mlp, play, weights
 
-from asyncrl._losses.actor_critic import generalized_advantages
 from asyncrl.agents import A3C
+from asyncrl.losses.actor_critic import generalized_advantages
 from asyncrl.optimizers import SharedRMSpropEpsInsideSqrt
 
 

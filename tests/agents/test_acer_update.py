@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributions import Normal
 from toys import acer_head, make_acer, play, train, weights
 
-from asyncrl._losses.acer import (
+from asyncrl.losses.acer import (
     AcerSettings,
     discrete_acer_loss,
     gaussian_acer_loss,

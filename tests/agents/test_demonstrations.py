@@ -16,9 +16,9 @@ from puzzles import Chain, Nim
 from toys import Cue, weights
 
 from asyncrl import presets
-from asyncrl._losses.dqn import margin_losses
 from asyncrl.agents import Imitation
 from asyncrl.experiments import eval_performance, record_demonstrations
+from asyncrl.losses.dqn import margin_losses
 from asyncrl.optimizers import SharedRMSprop
 from asyncrl.q_functions import DiscreteActionValue
 from asyncrl.replay_buffers import Demonstrations, PrioritizedReplayBuffer, ReplayBuffer
@@ -163,7 +163,7 @@ def test_pretraining_comes_first_and_once(tmp_path, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_the_progress_line_counts_pretraining_and_then_steps(tmp_path, mode, caplog, monkeypatch):
     for name in ("_SECONDS_BETWEEN_DRAWS", "_SECONDS_BETWEEN_LINES"):
-        monkeypatch.setattr(f"asyncrl.experiments._progress.{name}", 0.001)
+        monkeypatch.setattr(f"asyncrl.experiments.supervisor.progress.{name}", 0.001)
     caplog.set_level(logging.INFO)
     agent = imitator(30)
     agent.phi = lambda obs: time.sleep(0.001) or obs

@@ -13,9 +13,9 @@ from torch import nn
 from toys import play, weights
 
 from asyncrl import agents, explorers, q_functions
-from asyncrl._backends.device import DeviceNetwork
-from asyncrl._backends.dqn import EagerDqn
-from asyncrl._losses.dqn import project
+from asyncrl.losses.dqn import project
+from asyncrl.network.device import DeviceNetwork
+from asyncrl.network.dqn import EagerDqn
 from asyncrl.nn import Branched, InputNormalization, RunningNormalization, to_factorized_noisy
 from asyncrl.optimizers import SharedAdam, SharedRMSprop
 from asyncrl.replay_buffers import PrioritizedReplayBuffer, ReplayBuffer

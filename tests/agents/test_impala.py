@@ -12,12 +12,12 @@ import torch
 from toys import Cue, Journal, mlp, read_table, train, weights
 
 from asyncrl import presets
-from asyncrl._backends.backend import restrict, run_sequence
-from asyncrl._backends.device import DeviceNetwork
-from asyncrl._losses.actor_critic import generalized_advantages
-from asyncrl._losses.vtrace import VTraceSettings, vtrace
 from asyncrl.agents import IMPALA
 from asyncrl.experiments import eval_performance
+from asyncrl.losses.actor_critic import generalized_advantages
+from asyncrl.losses.vtrace import VTraceSettings, vtrace
+from asyncrl.network.backend import restrict, run_sequence
+from asyncrl.network.device import DeviceNetwork
 from asyncrl.optimizers import SharedAdam, SharedRMSprop
 
 

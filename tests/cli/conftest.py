@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from asyncrl._cli.main import main
+from asyncrl.cli.main import main
 
 MY_ENV = """
 import gymnasium as gym

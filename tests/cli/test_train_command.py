@@ -12,8 +12,8 @@ import torch
 from toys import read_table
 
 from asyncrl import Learner, presets
-from asyncrl._config import options
-from asyncrl._config.toml_file import read_config
+from asyncrl.config import options
+from asyncrl.config.toml_file import read_config
 
 QUICK = "--steps 200 --eval-interval 100 --eval-episodes 1 --envs-per-worker 1"
 

@@ -13,11 +13,11 @@ import numpy as np
 import pygame
 import pytest
 
-from asyncrl._cli.curves import group_runs
-from asyncrl._cli.evaluate import student_quantile
-from asyncrl._cli.play import usual_keys
-from asyncrl._cli.plot import draw
-from asyncrl._cli.screens import Window
+from asyncrl.cli.curves import group_runs
+from asyncrl.cli.evaluate import student_quantile
+from asyncrl.cli.play import usual_keys
+from asyncrl.cli.plot import draw
+from asyncrl.cli.screens import Window
 from asyncrl.replay_buffers import Demonstrations
 from asyncrl.wrappers.atari_wrappers import make_atari
 

@@ -11,8 +11,8 @@ import torch
 from processes import exit_code, job, wait_until
 from toys import Cue, Journal, make_agent, mlp, read_table, score_steps, train, weights
 
-from asyncrl._storage import folders
 from asyncrl.experiments import LinearInterpolationHook
+from asyncrl.storage import folders
 
 
 def manifest(folder):

@@ -12,15 +12,15 @@ from puzzles import BitFlip, Nim
 from toys import Cue, make_acer, weights
 
 from asyncrl import presets
-from asyncrl._episodes import Player
-from asyncrl._kernels.sum_tree import SUM
-from asyncrl._learner.envs import EnvMaker
-from asyncrl.experiments._cluster import orders
-from asyncrl.experiments._letters import Packer, Unpacker
-from asyncrl.experiments._mailbox import Mailbox
+from asyncrl.episodes import Player
+from asyncrl.experiments.cluster import orders
+from asyncrl.experiments.shared.mailbox import Mailbox
+from asyncrl.experiments.shared.packing import Packer, Unpacker
+from asyncrl.kernels.sum_tree import SUM
+from asyncrl.learner.envs import EnvMaker
 from asyncrl.replay_buffers import PrioritizedReplayBuffer
-from asyncrl.replay_buffers._episode import EpisodeWriter
-from asyncrl.replay_buffers._rollout import Rollout
+from asyncrl.replay_buffers.episode import EpisodeWriter
+from asyncrl.replay_buffers.rollout import Rollout
 
 
 def screen(t):

@@ -17,7 +17,7 @@ from toys import Cue, Journal, make_agent, mlp, score_steps, train
 import asyncrl
 from asyncrl.agents import A3C
 from asyncrl.experiments import eval_performance
-from asyncrl.utils._cores import cgroup_quotas
+from asyncrl.utils.cores import cgroup_quotas
 
 TESTS = Path(__file__).parents[1]
 
@@ -207,12 +207,12 @@ def test_an_install_with_no_writable_cache_compiles_afresh(tmp_path, backend):
     package, blocked = tmp_path / "asyncrl", tmp_path / "file"
     shutil.copytree(Path(asyncrl.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
     blocked.touch()
-    (package / "_kernels/__pycache__").touch()
+    (package / "kernels/__pycache__").touch()
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
     script = f"""
 import asyncrl, toys
 toys.train("run", agent=toys.make_agent(backend={backend!r}))
-assert asyncrl._kernels.optimizer.step_matrix.signatures
+assert asyncrl.kernels.optimizer.step_matrix.signatures
 print(asyncrl.__file__)
 """
     environment = {**os.environ, **homes, "PYTHONPATH": str(TESTS)}
@@ -273,6 +273,6 @@ assert "torch" not in sys.modules
 asyncrl.experiments, asyncrl.wrappers
 assert not {"tensorboard", "fsspec", "pygame", "imageio_ffmpeg"} & set(sys.modules)
 assert threading.active_count() == 1 and not logging.getLogger().handlers
-assert not asyncrl._kernels.network.forward.signatures
+assert not asyncrl.kernels.network.forward.signatures
 """
     subprocess.run([sys.executable, "-c", script], check=True)

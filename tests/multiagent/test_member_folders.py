@@ -13,9 +13,9 @@ from parallel_games import Meet, Nim, Scribe
 from toys import read_table, score_steps, weights
 
 from asyncrl import WorkerError, presets
-from asyncrl._storage import folders
 from asyncrl.callbacks import Callback, RestoreBest
 from asyncrl.multiagent import Independent, Team, ZeroSum, train_async
+from asyncrl.storage import folders
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/multiagent-run-format-1"
 

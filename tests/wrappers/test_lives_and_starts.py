@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from toys import Idle, read_table, train
 
-from asyncrl.wrappers._atari_game import AtariGame
-from asyncrl.wrappers._atari_screen import ColourScreen
+from asyncrl.wrappers.atari_game import AtariGame
+from asyncrl.wrappers.atari_screen import ColourScreen
 from asyncrl.wrappers.atari_wrappers import wrap_deepmind
 
 

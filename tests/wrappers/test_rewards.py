@@ -14,7 +14,7 @@ from corridor import Corridor
 from toys import Idle, Journal, make_agent, mlp, read_table, train
 
 from asyncrl import wrappers
-from asyncrl._episodes import wrappers_of
+from asyncrl.episodes import wrappers_of
 from asyncrl.experiments import LinearInterpolationHook, eval_performance
 from asyncrl.wrappers import PotentialShaping, ScaleReward
 

@@ -1,0 +1,416 @@
+"""DQN's side of the trainer's contract: its state, its guards, and its actors and learner."""
+
+import abc
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+from asyncrl.agents.agent import Agent
+from asyncrl.agents.ape_x import StepSender, absorb
+from asyncrl.agents.dqn_handles import Flag, Handle
+from asyncrl.agents.dqn_progress import DUE, STEPS, UPDATES, LearnerPlan, Progress
+from asyncrl.agents.experience import Experience
+from asyncrl.agents.fit import check_dqn, check_explorer, check_observation, run_once
+from asyncrl.agents.history import Histories, following
+from asyncrl.agents.imitation import Imitation, Pretraining, fill, make_room
+from asyncrl.agents.rollout_agent import copy_of, find_normalization
+from asyncrl.checks import MAX_WORKERS, nearest_count, whole_number
+from asyncrl.errors import MisfitError
+from asyncrl.explorers import Explorer, ParameterNoise
+from asyncrl.network.choice import BackendChoice
+from asyncrl.network.dqn import CompiledDqn, DqnBackend, EagerDqn
+from asyncrl.network.q_inputs import evaluate, unbatch
+from asyncrl.network.warm_up import warm_up_dqn
+from asyncrl.nn import FactorizedNoisyLinear, RunningNormalization
+from asyncrl.optimizers.shared import make_shared
+from asyncrl.q_functions import QuadraticHead
+from asyncrl.replay_buffers import (
+    Demonstrations,
+    EpisodicReplayBuffer,
+    Hindsight,
+    PrioritizedReplayBuffer,
+    ReplayBuffer,
+)
+from asyncrl.replay_buffers.layout import Layout
+from asyncrl.replay_buffers.rollout import Outbox, Rollout
+from asyncrl.trees import map_leaves
+
+_Hook = Callable[[Any, Any, int], None]
+_OF_ONE_RUN = ("_plan", "_has_learner", "_actors", "_env_hindsight")
+_NORMALIZATION_BATCH = 32
+
+
+class ReplayAgent(Agent):
+    """Steps call for updates, and whoever learns does them: this process, or a learner."""
+
+    saved_attributes = ("model", "optimizer", "target_model", "progress")
+    _model_copies = ("target_model",)
+    _optional_parts = ("progress", "explorer", "pretraining")
+    _needs_distribution = False
+
+    replay_start_size: int
+    minibatch_size: int
+    gamma: float
+    double: bool
+    clip_delta: bool
+    eval_epsilon: float
+    max_grad_norm: float | None
+    device: torch.device
+    recurrent: bool
+    _window: int
+    _last: tuple[Any, Any] | None  # The observation and action that await their result.
+    _normalization: RunningNormalization | None
+    _inputs: list[Any]
+
+    _plan, _has_learner, _actors = LearnerPlan(), False, 1
+    _next_plan = LearnerPlan()  # For the next run with a learner.
+    _env_hindsight: Hindsight | None = None  # With the methods of this process's env.
+    _sender: StepSender | None = None
+    _env_index: Any  # For a learner, also the sender.
+    _bounds: tuple[Any, Any] | None = None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        replay_buffer: ReplayBuffer | EpisodicReplayBuffer,
+        explorer: Explorer,
+        phi: Callable[[Any], Any],
+        batch_states: Callable[..., Any],
+        backend: str,
+    ) -> None:
+        if self.recurrent and isinstance(replay_buffer, EpisodicReplayBuffer):  # As PFRL has it.
+            if len(replay_buffer):
+                raise ValueError("replay_buffer holds episodes; pass them as demonstrations.")
+            replay_buffer = ReplayBuffer(replay_buffer.capacity)
+        if not isinstance(replay_buffer, ReplayBuffer):
+            raise TypeError(f"replay_buffer is {replay_buffer!r}; pass a ReplayBuffer.")
+        if not isinstance(explorer, Explorer):
+            raise TypeError(f"explorer is {explorer!r}; pass one from asyncrl.explorers.")
+        if (capacity := replay_buffer.capacity or math.inf) < self._replay_start():
+            raise ValueError(
+                f"replay_start_size is {self.replay_start_size}, but the buffer holds only "
+                f"{capacity} transitions, so learning would never start. Lower it."
+            )
+        _require_trained_noise(model, optimizer)
+        for head in (x for x in model.modules() if isinstance(x, QuadraticHead)):
+            self._bounds = head.low.cpu().numpy(), head.high.cpu().numpy()
+        self.model, self.target_model = model.cpu(), copy_of(model)
+        self.optimizer, self.replay_buffer = make_shared(optimizer), replay_buffer
+        self.explorer, self.phi, self.batch_states = explorer, phi, batch_states
+        self.progress = Progress()
+        self._choice: BackendChoice[DqnBackend] = BackendChoice(backend)
+        self._forget_rollout()
+        self._backend()  # Refuses now, if the backend that was asked for cannot run this model.
+        if self.demonstrations is not None and self.imitation is not None:
+            make_room(replay_buffer, self.demonstrations, self.imitation)
+
+    def _take_aids(self, hindsight: Any, demonstrations: Any, imitation: Any) -> None:
+        for name, value, kind in [
+            ("hindsight", hindsight, Hindsight),
+            ("imitation", imitation, Imitation),
+        ]:
+            if value is not None and not isinstance(value, kind):
+                raise TypeError(f"{name} is {value!r}; pass {kind.__name__}(), or None.")
+        if demonstrations is None and imitation is not None:
+            raise ValueError("imitation is set, with nothing to imitate; pass demonstrations too.")
+        if demonstrations is not None:
+            imitation, self.pretraining = imitation or Imitation(), Pretraining()
+            is_loaded = isinstance(demonstrations, Demonstrations)
+            demonstrations = (
+                copy.copy(demonstrations) if is_loaded else Demonstrations.load(demonstrations)
+            )
+        self.hindsight: Hindsight | None = hindsight
+        self.demonstrations: Demonstrations | None = demonstrations
+        self.imitation: Imitation | None = imitation
+
+    @abc.abstractmethod
+    def _update(self) -> None: ...
+
+    @property
+    def backend(self) -> str:
+        """The backend in use: "compiled" or "torch"."""
+        return self._backend().name
+
+    @property
+    def cumulative_steps(self) -> int:
+        """The steps that all actors have taken."""
+        return self.progress.count(STEPS)
+
+    @property
+    def optim_t(self) -> int:
+        """The updates done, with any that were dropped."""
+        return self.progress.count(UPDATES)
+
+    t = cumulative_steps
+
+    def get_statistics(self) -> list[tuple[str, float]]:
+        averages, held = self.progress.statistics(), self.replay_buffer._held_states()
+        held_q = math.nan if held is None else evaluate(self, unbatch(held)).max.mean().item()
+        return [
+            ("average_q", averages["average_q"]),
+            ("average_loss", averages["average_loss"]),
+            ("cumulative_steps", self.cumulative_steps),
+            ("n_updates", self.optim_t),
+            ("rlen", len(self.replay_buffer)),
+            ("held_q", held_q),
+            ("average_td_error", averages["average_td_error"]),
+            ("epsilon", self.explorer.compute_epsilon(self._explorer_step())),
+        ]
+
+    def pretrain(self, env: Any) -> None:
+        """For a loop of your own: learn from the demonstrations. This resets `env`.
+
+        The trainers do it themselves. An agent that was loaded does only what is left to do.
+        """
+        if self.demonstrations is None:
+            raise ValueError("There is nothing to pre-train on; give the agent demonstrations.")
+        obs = env.reset()[0]
+        self._check_fit(obs, env.action_space)
+        self._lay_out(self._fit_env(env, obs), env.action_space)
+        while self._is_pretraining():
+            self._update()
+
+    def setup_actor_learner_training(
+        self,
+        n_actors: int,
+        update_counter: Any = None,
+        n_updates: int | None = None,
+        actor_update_interval: int = 8,
+        step_hooks: Sequence[_Hook] = (),
+        optimizer_step_hooks: Sequence[_Hook] = (),
+    ) -> tuple[Callable[[int], Self], Handle, Handle, Flag]:
+        """PFRL's way to prepare a run. `train_agent_async(agent=...)` needs none of it.
+
+        Args:
+            n_actors: The `processes` of the run. Each explores by its share of the steps.
+            update_counter: A `multiprocessing.Value`, which gets 1 added for each update.
+            n_updates: End the run after this many.
+            actor_update_interval: Actors read the weights at least every so many updates.
+            step_hooks, optimizer_step_hooks: Called in this process after update i, as
+                (None, agent, i * update_interval) and (None, agent, i). The learner waits.
+
+        Returns:
+            `make_agent`, the learner, the poller and `exception_event`. Pass the learner's
+            `stop_event` too.
+        """
+        for hook in [*step_hooks, *optimizer_step_hooks]:
+            if not callable(hook):
+                raise TypeError(f"The hook {hook!r} cannot be called; pass a function.")
+        self._next_plan = LearnerPlan(
+            max_updates=None if n_updates is None else whole_number("n_updates", n_updates),
+            actor_update_interval=whole_number("actor_update_interval", actor_update_interval),
+            n_actors=whole_number("n_actors", n_actors, 1, MAX_WORKERS),
+            update_counter=update_counter,
+            step_hooks=tuple(step_hooks),
+            optimizer_step_hooks=tuple(optimizer_step_hooks),
+        )
+        return lambda index: self, Handle(), Handle(), Flag()
+
+    # For the algorithm.
+
+    def _backend(self) -> DqnBackend:
+        return self._choice.current(self)
+
+    def _explorer_step(self) -> int:
+        steps = self._global_step - 1 if self._global_step else self.cumulative_steps
+        return steps // (self._plan.n_actors or 1)
+
+    def _weights_version(self) -> int:
+        return self.optim_t // self._updates_per_version()
+
+    def _updates_per_version(self) -> int:
+        return self._plan.actor_update_interval if self._has_learner else 1
+
+    def _within_bounds(self, action: Any) -> Any:
+        """Replay must hold the action that the env will get."""
+        if self._bounds is None:
+            return action
+        return np.clip(np.ravel(action), *self._bounds).astype(np.float32)
+
+    def _replay_start(self) -> int:
+        return max(self.replay_start_size, 1) if self.imitation is None else 0
+
+    def _has_enough_replay(self) -> bool:
+        return len(self.replay_buffer) >= self._replay_start()
+
+    def _is_pretraining(self) -> bool:
+        imitation = self.imitation
+        return imitation is not None and int(self.pretraining.updates) < imitation.pretrain_updates
+
+    def _has_update_to_do(self) -> bool:
+        if self._is_pretraining():
+            return True
+        if self.progress.backlog <= 0 or self.optim_t >= (self._plan.max_updates or math.inf):
+            return False
+        return len(self.replay_buffer) > 0 or self.imitation is not None
+
+    def _require_demonstrations(self) -> None:
+        if self.imitation is not None and not self.replay_buffer._kept:
+            raise RuntimeError("The demonstrations are not in replay; call agent.pretrain(env).")
+
+    def _normalize(self, state: Any) -> None:
+        if self._normalization is not None:
+            obs = map_leaves(lambda x: x[-1], state.observations) if self.recurrent else state
+            self._inputs.append(np.array(self.phi(obs)))
+            if len(self._inputs) == _NORMALIZATION_BATCH:
+                self._normalization.update(self._inputs)
+                self._inputs = []
+
+    # For actors on other machines, and their learner (Ape-X).
+
+    def _as_remote_actor(self) -> Self:
+        twin, buffer = super()._as_remote_actor(), self.replay_buffer
+        kind = (
+            PrioritizedReplayBuffer if isinstance(buffer, PrioritizedReplayBuffer) else ReplayBuffer
+        )
+        twin.replay_buffer = kind(1, num_steps=buffer.num_steps)
+        twin.demonstrations = twin.imitation = None
+        return twin
+
+    def _send_rollouts(self, outbox: Outbox, action_space: gym.Space[Any]) -> None:
+        buffer, self._bounds = self.replay_buffer, _bounds_of(action_space)
+        is_rating = isinstance(buffer, PrioritizedReplayBuffer)
+        self._sender = StepSender(outbox, buffer.num_steps, is_rating, self.hindsight is not None)
+
+    def _absorb(self, rollout: Rollout) -> int:
+        absorb(self, rollout)
+        return 0  # The updates that the steps call for follow.
+
+    # For the choice of a backend.
+
+    def _models(self) -> list[nn.Module]:
+        return [self.model, self.target_model]
+
+    def _backend_settings(self) -> tuple[Any, ...]:
+        return nearest_count(self.minibatch_size), self._has_learner
+
+    def _replaced_method(self) -> None:
+        return
+
+    def _compiled_backend(self) -> DqnBackend:
+        return CompiledDqn(self)
+
+    def _torch_backend(self) -> DqnBackend:
+        return EagerDqn(self)
+
+    # For the trainer.
+
+    def _parts(self) -> dict[str, Any]:
+        self._publish()
+        more = {name: getattr(self, name, None) for name in self._optional_parts}
+        return super()._parts() | {k: x for k, x in more.items() if isinstance(x, nn.Module)}
+
+    def _publish(self, everything: bool = True) -> None:
+        for backend in self._choice.built():
+            backend.publish(everything)
+
+    def _join(self, shared: Any) -> None:
+        explorer = self.explorer
+        super()._join(shared)
+        names = ("replay_buffer", "demonstrations", "imitation", *_OF_ONE_RUN)
+        vars(self).update({name: getattr(shared, name) for name in names})
+        if not (isinstance(explorer, ParameterNoise) and explorer._is_like(shared.explorer)):
+            self.explorer = explorer
+
+    def _begin_run(self, step: int, plan: LearnerPlan, actors: int | None) -> None:
+        """`actors` is None where this process does the learning too."""
+        self._plan, self._has_learner, self._actors = plan, actors is not None, actors or 1
+        if self._has_learner:
+            self._next_plan = LearnerPlan()
+        self.progress.start_at(step)
+        if not self._has_enough_replay():  # What was due cannot be done until it has refilled.
+            self.progress.add(DUE, -self.progress.backlog)
+
+    def _end_run(self) -> None:
+        self._publish()
+        self.replay_buffer._stop_all_episodes()
+        for name in _OF_ONE_RUN:
+            vars(self).pop(name, None)
+
+    def _is_budget_spent(self) -> bool:
+        return self.progress.count(DUE) >= (self._plan.max_updates or math.inf)
+
+    def _enter_worker(self, index: int, lasting_seed: int) -> None:
+        super()._enter_worker(index, lasting_seed)
+        self.explorer._enter_actor(index, self._actors)
+
+    def _check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
+        check_observation(self.phi, obs)
+        value = run_once(lambda: evaluate(self, [self._first_state(obs)]))
+        check_dqn(value, action_space, self._needs_distribution)
+        check_explorer(self.explorer, action_space)
+        if self.eval_epsilon and isinstance(action_space, gym.spaces.Box):
+            raise MisfitError(f"eval_epsilon is {self.eval_epsilon}; leave it at 0 for a Box.")
+
+    def _first_state(self, obs: Any) -> Any:
+        return following(None, obs, self._window) if self.recurrent else obs
+
+    def _fit_env(self, env: Any, obs: Any) -> Layout:
+        """The layout of this env's transitions. Raises MisfitError if a part does not suit it."""
+        if self.hindsight is not None:
+            self._env_hindsight = self.hindsight._for_env(env, obs)
+            self._experience = Experience(self._env_hindsight)
+        if self.demonstrations is not None and self.process_idx == 0:
+            self.demonstrations.check(env)
+        self._bounds = _bounds_of(env.action_space)
+        action = np.zeros(len(self._bounds[0])) if self._bounds else 0
+        layout = self.replay_buffer._layout_of(self._first_state(obs), action)
+        if (store := self.replay_buffer._find_store()) is not None and store.layout != layout:
+            raise MisfitError(
+                f"The buffer holds {store.layout.describe()}, but this env has "
+                f"{layout.describe()}. Use a new buffer, or a new outdir."
+            )
+        return layout
+
+    def _lay_out(self, layout: Layout, action_space: gym.Space[Any]) -> None:
+        """One process must go first."""
+        store, kept = self.replay_buffer._lay_out(layout), self.replay_buffer._kept
+        if isinstance(action_space, gym.spaces.Discrete):
+            store.reserve_masks(int(action_space.n))
+        if self.demonstrations is None or kept is None:
+            return
+        fill(kept, self.demonstrations, layout, action_space, self._window)
+        if self._normalization is not None and not self._normalization.count:
+            for episode in self.demonstrations._episodes:
+                shown = map(episode.observation, range(len(episode)))
+                self._normalization.update([self.phi(obs) for obs in shown])
+
+    def _warm_up(self, synchronous: bool) -> str:
+        name = self._backend().name
+        warm_up_dqn(is_compiled=name == "compiled")
+        return f"Using the {name} backend: {self._choice.reason}."
+
+    def _forget_rollout(self) -> None:
+        self._last, self._inputs = None, []
+        self._histories = Histories(self._window)
+        self._experience = Experience(self._env_hindsight or self.hindsight)
+        self._normalization = find_normalization(self.model)
+        self._choice = BackendChoice(self._choice.requested)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy builds its own backend."""
+        self._publish()
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _env_hindsight=None, _sender=None)
+        twin._forget_rollout()
+        return vars(twin)
+
+
+def _bounds_of(space: gym.Space[Any]) -> tuple[Any, Any] | None:
+    return (space.low.ravel(), space.high.ravel()) if isinstance(space, gym.spaces.Box) else None
+
+
+def _require_trained_noise(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    trained = {p for group in optimizer.param_groups for p in group["params"]}
+    noise = [x.sigma.weight for x in model.modules() if isinstance(x, FactorizedNoisyLinear)]
+    if any(sigma.requires_grad and sigma not in trained for sigma in noise):
+        raise ValueError(
+            "The optimizer lacks the noisy layers; build it after to_factorized_noisy."
+        )

@@ -1,0 +1,44 @@
+"""A run's record, in memory."""
+
+from asyncrl.callbacks.callback import Callback
+from asyncrl.callbacks.records import Episode, Evaluation, Run
+
+
+class History(Callback):
+    """Collects what happens in the calls that it is passed to.
+
+    Attributes:
+        episodes, evaluations: In the order of their arrival.
+        progress: The rows of progress.csv, as dicts.
+        stop_reason: Why the run ended.
+    """
+
+    def __init__(self) -> None:
+        self.episodes: list[Episode] = []
+        self.evaluations: list[Evaluation] = []
+        self.progress: list[dict[str, float]] = []
+        self.stop_reason: str | None = None
+
+    def on_run_start(self, run: Run) -> None:
+        # As in the run's files, whatever lies past the starting point is dropped.
+        self.episodes = [x for x in self.episodes if x.step <= run.step]
+        self.evaluations = [x for x in self.evaluations if x.step <= run.step]
+        self.progress = [row for row in self.progress if row["step"] <= run.step]
+        self.stop_reason = None
+
+    def on_episode_end(self, run: Run, episode: Episode) -> None:
+        self.episodes.append(episode)
+
+    def on_evaluation(self, run: Run, evaluation: Evaluation) -> None:
+        self.evaluations = [x for x in self.evaluations if x.step != evaluation.step]
+        self.evaluations.append(evaluation)
+
+    def on_progress(self, run: Run, row: dict[str, float]) -> None:
+        self.progress.append(row)
+
+    def on_run_end(self, run: Run) -> None:
+        self.stop_reason = run.stop_reason
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.episodes):,} episodes, {len(self.evaluations):,} evaluations"
+        return f"<History: {counts}; {self.stop_reason or 'not ended'}>"

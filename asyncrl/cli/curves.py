@@ -1,0 +1,135 @@
+"""A run's logs as curves, and runs that differ only by seed as groups."""
+
+import csv
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncrl.config.options import LENGTH, did_you_mean
+from asyncrl.config.toml_file import RUN_FILE, read_config
+
+_SCORES, _EPISODES, _PROGRESS = "scores.txt", "episodes.csv", "progress.csv"
+_SAME_EXPERIMENT = {"seed", "outdir", "env_path", "tensorboard", "checkpoint_seconds", *LENGTH}
+_SAME_EXPERIMENT |= {"eval_interval", "eval_seconds", "eval_episodes", "max_restarts"}
+_POINTS, _GAMES_IN_A_MEAN = 400, 100
+Table = dict[str, NDArray[np.float64]]
+
+
+class Curve(NamedTuple):
+    x: NDArray[np.float64]
+    y: NDArray[np.float64]
+
+
+class Band(NamedTuple):
+    x: NDArray[np.float64]
+    mean: NDArray[np.float64]
+    low: NDArray[np.float64]
+    high: NDArray[np.float64]
+
+
+def group_runs(paths: list[Path]) -> dict[str, list[Path]]:
+    """By label. Runs without settings are a group if their folder was named in their place."""
+    groups: dict[Any, list[Path]] = {}
+    for path in paths:
+        runs = (
+            [path]
+            if (path / _SCORES).exists()
+            else [x.parent for x in sorted(path.glob(f"*/{_SCORES}"))]
+        )
+        if not runs:
+            raise ValueError(
+                f"{path} holds no run; name a folder that has {_SCORES}, or one of such."
+            )
+        for run in runs:
+            members = groups.setdefault(_settings(run) or str(path), [])
+            members += [run] * (run not in members)
+    configs = [key for key in groups if isinstance(key, frozenset)]
+    return {
+        key if isinstance(key, str) else _label(key, configs): runs for key, runs in groups.items()
+    }
+
+
+def read_curve(run: Path, x: str, y: str) -> Curve | None:
+    """None if the run has no such figure."""
+    if y == "training":
+        table = _read_table(run / _EPISODES)
+        curve = _finite(table, x, "score")
+        return None if curve is None else _running_mean(curve)
+    if y == "score":
+        return _finite(_read_table(run / _SCORES), x, "mean")
+    for name in (_PROGRESS, _SCORES):
+        if (curve := _finite(_read_table(run / name), x, y)) is not None:
+            return curve
+    return None
+
+
+def explain_absence(runs: list[Path], y: str) -> str:
+    if kind := {"score": "evaluation", "training": "episode"}.get(y):
+        return f"There is no {kind} to draw: none has ended yet, or none has a finite score."
+    tables = [_read_table(run / name) for run in runs for name in (_PROGRESS, _SCORES)]
+    known = {"score", "training"} | {
+        k for t in tables for k, x in t.items() if np.isfinite(x).any()
+    }
+    advice = did_you_mean(y, known, "Name another.")
+    return f"No run has logged {y!r}. {advice} There are {', '.join(sorted(known))}."
+
+
+def band_of(curves: list[Curve]) -> Band:
+    """At each x, over the runs that got that far."""
+    x = np.unique(np.concatenate([curve.x for curve in curves]))
+    x = x[x >= min(max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves))]
+    x = x if len(x) <= _POINTS else np.linspace(x[0], x[-1], _POINTS)
+    ys = np.ma.masked_invalid([np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves])
+    return Band(x, *(part.filled(np.nan) for part in (ys.mean(0), ys.min(0), ys.max(0))))
+
+
+def _settings(run: Path) -> frozenset[tuple[str, str]]:
+    config = read_config(run / RUN_FILE) if (run / RUN_FILE).exists() else {}
+    tables = config.pop("agent", {}) | config.pop("env_args", {})
+    return frozenset((k, str(x)) for k, x in (config | tables).items() if k not in _SAME_EXPERIMENT)
+
+
+def _label(settings: frozenset[tuple[str, str]], all_settings: list[Any]) -> str:
+    """The algorithm, the env, and what sets it apart from others with those two."""
+    subject = _subject(settings)
+    shared = frozenset.intersection(*(x for x in all_settings if _subject(x) == subject))
+    own = [f"{name}={value}" for name, value in sorted(settings - shared)]
+    return ", ".join([" on ".join(value for _, value in sorted(subject)), *own])
+
+
+def _subject(settings: frozenset[tuple[str, str]]) -> set[tuple[str, str]]:
+    return {pair for pair in settings if pair[0] in ("algorithm", "env")}
+
+
+def _read_table(path: Path) -> Table:
+    """Rows that are not whole, as while a run is writing, are left out."""
+    lines = path.read_text("utf-8-sig", errors="replace").splitlines() if path.exists() else []
+    header, *rows = [*csv.reader(lines, delimiter="," if path.suffix == ".csv" else "\t")] or [[]]
+    cells = np.array([list(map(_number, row)) for row in rows if len(row) == len(header)])
+    names = ["steps" if name == "step" else name for name in header]
+    return dict(zip(names, cells.reshape(-1, len(names) or 1).T, strict=False))
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        return math.nan
+
+
+def _finite(table: Table, x: str, y: str) -> Curve | None:
+    x = "elapsed" if x == "time" else x
+    if not {x, y} <= table.keys() or not (is_known := np.isfinite(table[x] + table[y])).any():
+        return None
+    order = np.argsort(table[x][is_known], kind="stable")
+    return Curve(table[x][is_known][order], table[y][is_known][order])
+
+
+def _running_mean(curve: Curve) -> Curve:
+    """From the first full window on, since the first games to end are the shortest."""
+    width = min(max(len(curve.y) // 20, 1), _GAMES_IN_A_MEAN)
+    sums = np.append(0, curve.y.cumsum())
+    return Curve(curve.x[width - 1 :], (sums[width:] - sums[:-width]) / width)

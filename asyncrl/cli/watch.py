@@ -1,0 +1,43 @@
+"""`asyncrl watch`."""
+
+import argparse
+import contextlib
+import itertools
+import os
+from pathlib import Path
+
+from asyncrl.cli.screens import ClosedError, Video, Window
+from asyncrl.cli.trained import load_trained, start_playing
+from asyncrl.wrappers.base import steps_per_second
+
+
+def run_watch(args: argparse.Namespace) -> None:
+    if args.video:  # Envs that draw with pygame would look for a display, and complain.
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    learner = load_trained(args)
+    agent, wanted, games = learner.agent, args.episodes or (args.video and 1), 0
+    with learner._require_env()(test=True, frames=True) as env, agent.eval_mode():
+        fps = args.fps or steps_per_second(env)
+        screen = (
+            Video(Path(args.video).expanduser(), fps)
+            if args.video
+            else Window(fps, "add --video out.mp4")
+        )
+        with contextlib.closing(screen), contextlib.suppress(ClosedError):
+            player = start_playing(env, args.seed)
+            screen.show(env, "Game 1")
+            for step in itertools.count(1):
+                reward, done, reset, game = player.step(agent.act(player.obs, player.info))
+                agent.observe(player.obs, reward, done, reset, player.info)
+                screen.show(env, f"Game {games + 1}, score {player.game_so_far().score:.5g}")
+                if game:
+                    games += 1
+                    print(
+                        f"Game {games} scored {game.score:.5g} in {game.steps:,} steps.", flush=True
+                    )
+                if games == wanted or step == args.max_steps:
+                    break
+                if player.needs_reset:
+                    player.reset()
+    if args.video:
+        print(f"Wrote {args.video}.")

@@ -1,0 +1,248 @@
+"""Episodes and whole games: one env's place in them, and the `info` keys that tell them apart."""
+
+import copy
+import dataclasses
+import inspect
+import logging
+import operator
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from asyncrl import masks
+from asyncrl.errors import MisfitError
+
+_logger = logging.getLogger(__name__)
+_OLD_API = (
+    "If the env follows the old gym API, wrap it with shimmy.GymV21CompatibilityV0(env=env). Or "
+    "return (obs, info) from reset and (obs, reward, terminated, truncated, info) from step."
+)
+_OLD_RESET = f"The env's reset does not take a seed and give two values. {_OLD_API}"
+
+
+class Game(NamedTuple):
+    score: float
+    steps: int
+    cut_off: bool  # by a time limit, rather than by its own end
+    success: bool | None = None  # None: the env does not say.
+
+
+def game_goes_on(info: Mapping[str, Any]) -> bool:
+    """Whether this step ended only one life of a longer game."""
+    return bool(info.get("life_lost"))
+
+
+def info_optional(method: Callable[..., Any]) -> Callable[..., Any]:
+    """An `act` or `observe` that takes `info` last, even if it was written for PFRL without."""
+    parameters = inspect.signature(method).parameters.values()
+    if any(x.name == "info" or x.kind is x.VAR_POSITIONAL for x in parameters):
+        return method
+    return lambda *args: method(*args[:-1])
+
+
+def env_attribute(env: Any, name: str) -> Any:
+    """From the env or any that it wraps. None if there is none."""
+    try:
+        return env.get_wrapper_attr(name)
+    except AttributeError:
+        return getattr(env, name, None)
+
+
+def wrappers_of(env: Any) -> list[Any]:
+    """Outermost first."""
+    layers = []
+    while isinstance(env, gym.Wrapper):
+        layers.append(env)
+        env = env.env
+    return layers
+
+
+def changes_reward(wrapper: Any) -> bool:
+    """Any other wrapper counts as part of the env, since its reward may be the task itself."""
+    kinds = gym.RewardWrapper, gym.wrappers.NormalizeReward
+    return isinstance(wrapper, kinds) or getattr(wrapper.__class__, "_changes_reward", False)
+
+
+def seed_unless_seeded(env: Any, seed: int) -> int | None:
+    """The seed for an env's first reset: None if its user has already given it one."""
+    # Gymnasium records the seed it was given, or 128 random bits if it was given none.
+    given = getattr(getattr(env, "unwrapped", env), "_np_random_seed", None)
+    return seed if given is None or given >= 2**64 else None
+
+
+def action_converter(space: Any) -> Callable[[Any], Any] | None:
+    """Makes an agent's action a member of `space`. Agents count from 0, and know no bounds."""
+
+    def shaped(action: Any) -> Any:
+        return np.asarray(action).reshape(space.shape)
+
+    if isinstance(space, spaces.Discrete) and space.start:
+        return lambda action: action + int(space.start)
+    if isinstance(space, spaces.MultiDiscrete):
+        return lambda action: (shaped(action) + space.start).astype(space.dtype)
+    if isinstance(space, spaces.MultiBinary):
+        return lambda action: shaped(action).astype(space.dtype)
+    if isinstance(space, spaces.Box):
+        rounded = np.asarray if np.issubdtype(space.dtype, np.floating) else np.rint
+        return lambda a: np.array(rounded(shaped(a)).clip(space.low, space.high), space.dtype)
+    return None
+
+
+@dataclasses.dataclass(slots=True)
+class _Tally:
+    score: float = 0.0
+    is_valid: bool = False  # Some wrappers go round `step`, or make a number of a vector.
+
+
+class _Tap:
+    """Passes for an env inside a wrapper, and sums its rewards before that one changes them.
+
+    The env itself is untouched, so whoever steps it or a copy to look ahead adds nothing.
+    """
+
+    def __init__(self, env: Any) -> None:
+        vars(self).update(_tapped=env, _tap_tally=_Tally())
+
+    def step(self, *args: Any, **options: Any) -> Any:
+        result, tally = self._tapped.step(*args, **options), self._tap_tally
+        try:
+            tally.score += float(result[1])
+            tally.is_valid = True
+        except (TypeError, ValueError):
+            tally.is_valid = False
+        return result
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # For `isinstance`.
+        return self._tapped.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tapped, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._tapped, name, value)
+
+    def __repr__(self) -> str:
+        return str(self._tapped)
+
+    def __copy__(self) -> Any:
+        return copy.copy(self._tapped)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return operator.getitem, ([self._tapped], 0)  # Pickles and deep copies have no tap.
+
+
+def _tally_within(env: Any) -> _Tally | None:
+    """Of the rewards under the first wrapper that changes them. None if there is none."""
+    for layer in reversed(wrappers_of(env)):
+        if changes_reward(layer):
+            if not isinstance(layer.env, _Tap):
+                layer.env = _Tap(layer.env)
+            return layer.env._tap_tally
+    return None
+
+
+def _is_from_unpacking_a_step(error: Exception) -> bool:
+    """Here, or in a library's wrapper, which may well meet the env's result first."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = frame.f_globals.get("__name__", "")
+    is_ours = module.startswith(("gymnasium.wrappers", "gymnasium.core", "asyncrl."))
+    return is_ours and frame.f_code.co_name == "step" and "unpack" in str(error)
+
+
+class Player:
+    """Steps one env on behalf of an agent, and keeps the score.
+
+    Attributes:
+        obs, info: What the agent acts on next. Any `info["action_mask"]` is a checked `Legal`.
+        needs_reset: Whether the last step ended an episode.
+    """
+
+    def __init__(self, env: Any, max_episode_len: int | None) -> None:
+        self.env, self._max_episode_len = env, max_episode_len
+        self._space = getattr(env, "action_space", None)
+        self._into_space = action_converter(self._space)
+        self._has_legal_actions = self._has_warned = False
+        self.obs: Any = None
+        self.info: dict[str, Any] = {}
+        self.needs_reset = True
+        self._episode_steps = self._game_steps = 0
+        self._score = 0.0
+        self._tally: _Tally | None = None
+
+    def reset(self, seed: int | None = None) -> None:
+        try:
+            start = self.env.reset() if seed is None else self.env.reset(seed=seed)
+        except TypeError as error:
+            if "unexpected keyword argument 'seed'" in str(error):
+                raise MisfitError(_OLD_RESET) from error
+            raise
+        if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], Mapping)):
+            raise MisfitError(_OLD_RESET)
+        if not game_goes_on(self.info):
+            self._game_steps, self._score = 0, 0.0
+            self._tally = None if "game_score" in start[1] else _tally_within(self.env)
+            if self._tally:
+                self._tally.score = 0.0
+        self.obs, self.info = start
+        self.needs_reset, self._episode_steps = False, 0
+        self._has_legal_actions = env_attribute(self.env, "legal_actions") is not None
+        self._read_mask()
+
+    def step(self, action: Any) -> tuple[float, bool, bool, Game | None]:
+        """Returns the reward, `done`, `reset`, and the game if this step finished one."""
+        try:
+            result = self.env.step(self._into_space(action) if self._into_space else action)
+            self.obs, reward, terminated, truncated, self.info = result
+        except (TypeError, ValueError) as error:
+            if _is_from_unpacking_a_step(error):
+                raise MisfitError(f"The env's step gave no five values. {_OLD_API}") from error
+            raise
+        if not hasattr(self.info, "get"):
+            raise MisfitError(f"The env's step gave {self.info!r} as its info; return a dict.")
+        self._episode_steps += 1
+        self._game_steps += 1
+        try:
+            self._score += float(reward)
+        except (TypeError, ValueError):
+            raise MisfitError(f"The env's reward is {reward!r}; return one number.") from None
+        reset = bool(
+            truncated
+            or self._episode_steps == self._max_episode_len
+            or self.info.get("needs_reset")
+        )
+        self.needs_reset = reset or bool(terminated)
+        if self._has_legal_actions or masks.KEY in self.info:
+            self._read_mask()
+        game = None
+        if self.needs_reset and not game_goes_on(self.info):
+            game = self.game_so_far(cut_off=not terminated)
+        return reward, bool(terminated), reset, game
+
+    def game_so_far(self, cut_off: bool = True) -> Game:
+        summed = self._tally.score if self._tally and self._tally.is_valid else self._score
+        score = float(self.info.get("game_score", summed))
+        success = self.info.get("is_success", self.info.get("success"))
+        is_told = isinstance(success, int | float | np.number | np.bool_)
+        return Game(score, self._game_steps, cut_off, bool(success) if is_told else None)
+
+    def _read_mask(self) -> None:
+        read: Callable[[Any, Any], masks.Legal] = masks.from_mask
+        mask = self.info.get(masks.KEY)
+        if mask is None and self._has_legal_actions:
+            mask, read = env_attribute(self.env, "legal_actions"), masks.from_legal_actions
+        if mask is None:
+            return
+        legal = None
+        if isinstance(self._space, spaces.Discrete | spaces.MultiDiscrete):
+            legal = read(mask, self._space)
+        elif not self._has_warned:
+            self._has_warned = True
+            _logger.warning("The env's action mask has no effect on actions of %s.", self._space)
+        self.info = {**self.info, masks.KEY: legal}
+        if not self.needs_reset:
+            masks.legal_now(self.info)

@@ -1,0 +1,153 @@
+"""The class that Ray runs on each node: the usual worker, on a thread, fed with orders."""
+
+import collections
+import os
+import queue
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from asyncrl.errors import MisfitError
+from asyncrl.experiments.cluster.orders import Order, Report, Weights, unpack, write_weights
+from asyncrl.experiments.shared import messages
+from asyncrl.experiments.shared.counters import RUNNING, STOPPING, Board
+from asyncrl.experiments.shared.packing import Packer
+from asyncrl.experiments.workers.cpu import use_one_core
+from asyncrl.experiments.workers.worker import Assignment, Worker
+from asyncrl.memory.flat import Moves
+from asyncrl.replay_buffers.rollout import Outbox, Rollout
+
+_SECONDS_BETWEEN_REPORTS = 1  # While it is busy, as in an evaluation.
+
+
+class Actor:
+    """Each call returns when the worker has run out of orders, or else after a second."""
+
+    def __init__(self) -> None:
+        self._orders: queue.SimpleQueue[tuple[Order, Weights | None] | None] = queue.SimpleQueue()
+        self._news: collections.deque[Any] = collections.deque()
+        self._idle, self._has_ended = threading.Event(), False
+        self._worker: _RemoteWorker | None = None
+
+    def start(self, parcel: bytes, assignment: Assignment) -> Report:
+        if home := os.environ.get("ASYNCRL_HOME"):
+            os.environ["USERPROFILE" if sys.platform == "win32" else "HOME"] = home
+        self._thread = threading.Thread(target=self._run, args=[parcel, assignment], daemon=True)
+        self._thread.start()
+        return self.report()
+
+    def play(self, order: Order, weights: Weights | None) -> Report:
+        if not self._has_ended:
+            self._idle.clear()
+            self._orders.put((order, weights))
+        return self.report()
+
+    def report(self) -> Report:
+        is_idle, worker = self._idle.wait(_SECONDS_BETWEEN_REPORTS), self._worker
+        step = worker.finished_step if worker else 0  # Read first, so that its news is all here.
+        news = [self._news.popleft() for _ in range(len(self._news))]
+        if worker is None:
+            return Report(None, news, step, 0, None, is_idle)
+        heartbeat = worker._board.heartbeats[worker._index]
+        return Report(worker.take_letter(), news, step, heartbeat, worker.take_changes(), is_idle)
+
+    def close(self) -> None:
+        """Give the worker a moment to close its envs."""
+        if self._worker:
+            self._worker._board.phase[0] = STOPPING
+        self._orders.put(None)
+        self._thread.join(_SECONDS_BETWEEN_REPORTS)
+
+    def _run(self, parcel: bytes, assignment: Assignment) -> None:
+        try:
+            torch.set_num_threads(1)
+            use_one_core(1)
+            torch.distributions.Distribution.set_default_validate_args(False)
+            messages.forward_logs(self._news.append)
+            job, first_step = unpack(parcel)
+            board = Board(job, first_step)
+            board.phase[0] = RUNNING
+            self._worker = _RemoteWorker(job, board, assignment, self._news.append, actor=self)
+            self._worker.run()
+        except MisfitError as error:
+            self._news.append(messages.Failed(f"stopped: {error}"))
+        except BaseException:
+            self._news.append(messages.Failed(f"raised an exception:\n\n{traceback.format_exc()}"))
+        self._has_ended = True
+        self._idle.set()
+
+    def next_order(self) -> tuple[Order, Weights | None] | None:
+        self._idle.set()
+        return self._orders.get()
+
+
+class _RemoteWorker(Worker):
+    """Its steps and weights come in orders. It is its agent's outbox too."""
+
+    _agent: Any
+    version = finished_step = 0
+
+    def __init__(self, *args: Any, actor: Actor) -> None:
+        super().__init__(*args)
+        self._actor, self._packer, self._packing = actor, Packer(self._index), threading.Lock()
+
+    def send(self, rollout: Rollout) -> None:
+        with self._packing:
+            self._packer.add(rollout)
+
+    def take_letter(self) -> bytes | None:
+        with self._packing:
+            return self._packer.take_letter()
+
+    def take_changes(self) -> Any:
+        return self._board.settings.of_process(self._index)
+
+    def _claim_steps(self) -> Iterator[int]:
+        while (received := self._actor.next_order()) is not None:
+            order, weights = received
+            if weights is not None:
+                write_weights(self._agent.model, weights)
+                self.version = order.version
+            self._board.settings.merge(-1, *order.settings)
+            self._shared_settings.adopt()
+            self._play_snapshots(order.evaluations)
+            for step in order.steps:
+                if self._board.phase[0] != RUNNING:
+                    break
+                yield step
+                self.finished_step = step
+            if order.steps:
+                self._share_settings(order.steps[-1])
+                if order.evaluate_last:
+                    self._begin_evaluation(order.steps[-1])
+
+    def _make_agent(self) -> None:
+        super()._make_agent()
+        self._agent._moves = Moves.TO_PRIVATE
+        # Numba's cache has no lock, and all of a node's actors start at once.
+        with filelock.FileLock(Path(tempfile.gettempdir(), f"asyncrl-{_user()}.lock")):
+            self._agent._warm_up(synchronous=False)
+
+    def _make_outbox(self) -> Outbox:
+        return self
+
+    def _checks_fit(self) -> bool:
+        return True
+
+    def _evaluate_if_time(self, step: int) -> None:
+        return  # The gateway keeps that clock.
+
+    def _files_of(self, agent: Any) -> messages.Files:
+        """The rest of its state is stale here, so the gateway adds the learner's."""
+        return {"model.pt": agent._encode()["model.pt"]}
+
+
+def _user() -> int:
+    return os.getuid() if hasattr(os, "getuid") else 0

@@ -1,0 +1,96 @@
+"""The rows of progress.csv: when they are due, and how workers gather their figures."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from asyncrl.agents import Agent
+from asyncrl.agents.statistics import Figures
+from asyncrl.experiments.job import Job
+from asyncrl.experiments.shared.messages import Measured
+
+_COLUMNS = ("step", "elapsed", "steps_per_second", "learning_rate")
+_OF_ROLLOUTS = ("policy_lag", "bytes_per_step")
+_LEAST_ROWS = 50
+_SHORTEST_GAP, _LONGEST_GAP = 0.1, 5.0
+_SECONDS_BETWEEN_SAMPLES = 0.01
+
+
+class Cadence:
+    """Due after each fiftieth of the steps, and after a time that grows as the call goes on."""
+
+    def __init__(self, step: int, last_step: int, seconds: float) -> None:
+        self._stride, self._began = max((last_step - step) // _LEAST_ROWS, 1), seconds
+        self.restart(step, seconds)
+
+    def is_due(self, step: int, seconds: float) -> bool:
+        return step >= self.next_step or seconds >= self._next_second
+
+    def restart(self, step: int, seconds: float) -> None:
+        gap = min(max((seconds - self._began) / 10, _SHORTEST_GAP), _LONGEST_GAP)
+        self.next_step, self._next_second = step + self._stride, seconds + gap
+
+
+class Sampler:
+    """A worker's side. Call `sample` between updates, once `next_time` or `next_step` has come."""
+
+    def __init__(
+        self, agent: Agent, step: int, last_step: int, send: Callable[[Any], None]
+    ) -> None:
+        self._send, self._cadence = send, Cadence(step, last_step, time.monotonic())
+        self._figures = agent._figures = Figures()
+        self._figures.is_wanted = True
+        self.next_time, self.next_step = 0.0, self._cadence.next_step
+
+    def sample(self, step: int) -> None:
+        now = time.monotonic()
+        if self._cadence.is_due(step, now):
+            self._cadence.restart(step, now)
+            self.report()
+        self._figures.is_wanted = True
+        self.next_time, self.next_step = now + _SECONDS_BETWEEN_SAMPLES, self._cadence.next_step
+
+    def report(self) -> None:
+        self._send(Measured(self._figures.take_means()))
+
+
+class Curves:
+    """The supervisor's side. A figure that nobody has reported anew keeps its last value."""
+
+    def __init__(self, job: Job, step: int, elapsed: float) -> None:
+        agent, last_step = job.agent, job.settings.steps
+        names = [*agent._figure_names, *(_OF_ROLLOUTS if job.sends_rollouts else ())]
+        self.columns = [*_COLUMNS, *names]
+        self._agent, self._last_step = agent, last_step
+        self._cadence, self._previous = Cadence(step, last_step, elapsed), (step, elapsed)
+        self._latest = dict.fromkeys(names, math.nan)
+        self._figures, self._games = Figures(), Figures()
+
+    def add_figures(self, figures: dict[str, float]) -> None:
+        self._figures.add(**figures)
+
+    def add_game(self, score: float, length: int) -> None:
+        self._games.add(**{"return": score, "length": length})
+
+    def is_due(self, step: int, elapsed: float, now: bool) -> bool:
+        """The last step's row waits for the end, when all figures are in."""
+        if step <= self._previous[0]:
+            return False
+        return now or (step < self._last_step and self._cadence.is_due(step, elapsed))
+
+    def take(self, step: int, elapsed: float) -> tuple[dict[str, float], dict[str, float]]:
+        """A row, and the mean return and length of the games since the last one."""
+        (earlier, then), self._previous = self._previous, (step, elapsed)
+        self._cadence.restart(step, elapsed)
+        self._latest |= self._figures.take_means()
+        speed = (step - earlier) / (elapsed - then) if elapsed > then else math.nan
+        cells = step, round(elapsed, 3), round(speed, 1), _learning_rate(self._agent)
+        figures = {name: float(f"{value:.6g}") for name, value in self._latest.items()}
+        return dict(zip(_COLUMNS, cells, strict=True)) | figures, self._games.take_means()
+
+
+def _learning_rate(agent: Agent) -> float:
+    parts = [getattr(agent, name) for name in agent.saved_attributes]
+    groups = [group for part in parts for group in getattr(part, "param_groups", [])]
+    return float(groups[0].get("lr", math.nan)) if groups else math.nan

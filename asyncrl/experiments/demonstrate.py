@@ -1,0 +1,79 @@
+"""Recording demonstrations."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from asyncrl.agents import Agent
+from asyncrl.checks import whole_number
+from asyncrl.episodes import Player, action_converter, info_optional, seed_unless_seeded
+from asyncrl.masks import KEY
+from asyncrl.replay_buffers import Demonstrations
+from asyncrl.storage.folders import PathLike, check_writable
+from asyncrl.trees import copied
+from asyncrl.utils.seeds import derive_seed, last_seed
+
+
+def record_demonstrations(
+    env: Any,
+    policy: Agent | Callable[..., Any],
+    n_episodes: int,
+    filename: PathLike | None = None,
+    max_episode_len: int | None = None,
+) -> Demonstrations:
+    """Play some episodes, and return them. Use the env that the agent will train on.
+
+    Args:
+        policy: An agent, which plays as in evaluation. Or a function of (obs) or (obs, info),
+            which returns an action of `env.action_space`.
+        filename: A new file to save them in. Even after an error it gets every step so far.
+    """
+    n_episodes = whole_number("n_episodes", n_episodes)
+    if max_episode_len is not None:
+        max_episode_len = whole_number("max_episode_len", max_episode_len)
+    if not isinstance(policy, Agent) and not callable(policy):
+        raise TypeError(f"policy is {policy!r}; pass an agent, or a function of the observation.")
+    if filename is not None:
+        require_new_file(filename)
+    player, recorded = Player(env, max_episode_len), Demonstrations()
+    seed = seed_unless_seeded(env, derive_seed(last_seed()))
+    try:
+        with policy.eval_mode() if isinstance(policy, Agent) else contextlib.nullcontext():
+            for number in range(n_episodes):
+                player.reset(None if number else seed)
+                _record_episode(player, policy, recorded)
+    finally:
+        if filename is not None and recorded.n_episodes:
+            recorded.save(filename)
+    return recorded
+
+
+def require_new_file(filename: PathLike) -> None:
+    if (path := Path(filename).expanduser().absolute()).exists():
+        raise ValueError(f"{path} exists already; name another file, or delete it.")
+    check_writable(path.parent)
+
+
+def _record_episode(player: Player, policy: Any, recorded: Demonstrations) -> None:
+    is_agent = isinstance(policy, Agent)
+    act = info_optional(policy.act) if is_agent else _as_act(policy, player.env.action_space)
+    into_space = action_converter(player.env.action_space) or copied
+    first, mask, steps, done = copied(player.obs), player.info.get(KEY), [], False
+    try:
+        while not player.needs_reset:
+            action = act(player.obs, player.info)
+            reward, done, reset, _ = player.step(action)
+            steps.append((into_space(action), reward, copied(player.obs), player.info.get(KEY)))
+            if is_agent:
+                info_optional(policy.observe)(player.obs, reward, done, reset, player.info)
+    finally:
+        if steps:
+            actions, rewards, observations, masks = zip(*steps, strict=True)
+            recorded.add_episode([first, *observations], actions, rewards, done, [mask, *masks])
+
+
+def _as_act(policy: Callable[..., Any], space: Any) -> Callable[[Any, Any], Any]:
+    """Agents count actions from 0."""
+    choose, start = info_optional(policy), getattr(space, "start", None)
+    return choose if start is None else lambda obs, info: choose(obs, info) - start

@@ -1,0 +1,114 @@
+"""Playing games to measure a policy."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from asyncrl.agents import Agent
+from asyncrl.checks import whole_number
+from asyncrl.episodes import Game, Player, info_optional, seed_unless_seeded
+from asyncrl.utils.seeds import derive_seed, last_seed
+
+
+def eval_performance(
+    env: Any,
+    agent: Agent,
+    n_steps: int | None,
+    n_episodes: int | None,
+    max_episode_len: int | None = None,
+    logger: logging.Logger | None = None,
+) -> dict[str, float]:
+    """Play for `n_steps` or for `n_episodes` games, without learning. Set exactly one.
+
+    An unfinished game counts only if none finished.
+
+    Returns:
+        The scores' `mean`, `median`, `stdev`, `max` and `min`; the same for the games'
+        lengths, as `length_mean` and so on; the number of `episodes`; and how many of
+        them were `truncated` by a limit. If the env reports `info["is_success"]`, there is
+        a `success_rate` too.
+    """
+    logger = logger or logging.getLogger(__name__)
+    n_steps, n_episodes = check_length("n_steps", n_steps, "n_episodes", n_episodes)
+    if max_episode_len is not None:
+        max_episode_len = whole_number("max_episode_len", max_episode_len)
+    player = Player(env, max_episode_len)
+    player.reset(seed_unless_seeded(env, derive_seed(last_seed())))
+    games = play_games(player, agent, n_steps, n_episodes, keep_going=lambda: True)
+    for number, game in enumerate(games, 1):
+        logger.debug("Game %d scored %g in %d steps", number, game.score, game.steps)
+    stats = summarise(games)
+    logger.log(logging.WARNING if stats["truncated"] else logging.INFO, "%s", describe(stats))
+    return stats
+
+
+def check_length(
+    steps_name: str, steps: int | None, episodes_name: str, episodes: int | None
+) -> tuple[int | None, int | None]:
+    if (steps is None) == (episodes is None):
+        raise ValueError(
+            f"{steps_name} is {steps} and {episodes_name} is {episodes}; set exactly one to None."
+        )
+    if steps is None:
+        return None, whole_number(episodes_name, episodes)
+    return whole_number(steps_name, steps), None
+
+
+def play_games(
+    player: Player,
+    agent: Agent,
+    n_steps: int | None,
+    n_episodes: int | None,
+    keep_going: Callable[[], bool],
+    note_info: Callable[[Mapping[str, Any]], None] = lambda info: None,
+) -> list[Game]:
+    """Play from a freshly reset `player`. Gives no games if `keep_going` says to stop.
+
+    `note_info` gets the last `info` of each game that counts.
+    """
+    games: list[Game] = []
+    act, observe, steps = info_optional(agent.act), info_optional(agent.observe), 0
+    with agent.eval_mode():
+        while steps != n_steps and len(games) != n_episodes:
+            if not keep_going():
+                return []
+            if player.needs_reset:
+                player.reset()
+            reward, done, reset, game = player.step(act(player.obs, player.info))
+            steps += 1
+            observe(player.obs, reward, done, reset or steps == n_steps, player.info)
+            if game:
+                games.append(game)
+                note_info(player.info)
+    if not games:
+        note_info(player.info)
+    return games or [player.game_so_far()]
+
+
+def numbers_in(info: Mapping[str, Any]) -> dict[str, float]:
+    """The rest of an `info` may be large, or impossible to pickle."""
+    kinds = int, float, np.integer, np.floating, np.bool_
+    return {str(key): float(value) for key, value in info.items() if isinstance(value, kinds)}
+
+
+def summarise(games: list[Game]) -> dict[str, float]:
+    stats: dict[str, float] = {"episodes": len(games), "truncated": sum(g.cut_off for g in games)}
+    scores, lengths = np.array([(game.score, game.steps) for game in games]).T
+    for prefix, values in [("", scores), ("length_", lengths)]:
+        with np.errstate(invalid="ignore"):
+            stats[f"{prefix}mean"] = float(np.mean(values))
+            stats[f"{prefix}median"] = float(np.median(values))
+            stats[f"{prefix}stdev"] = float(np.std(values, ddof=1)) if len(values) > 1 else 0.0
+        stats[f"{prefix}max"], stats[f"{prefix}min"] = float(max(values)), float(min(values))
+    if any(game.success is not None for game in games):
+        stats["success_rate"] = sum(bool(game.success) for game in games) / len(games)
+    return stats
+
+
+def describe(stats: dict[str, float]) -> str:
+    games = f"{stats['episodes']} game{'s' * (stats['episodes'] != 1)}"
+    cut = f"; {stats['truncated']} cut off by a time limit" if stats["truncated"] else ""
+    success = f"; success rate {stats['success_rate']:.2f}" if "success_rate" in stats else ""
+    return f"mean score {stats['mean']:.5g} over {games}{success}{cut}"

@@ -1,0 +1,78 @@
+"""What every way of training does around its run."""
+
+import contextlib
+import copy
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asyncrl.agents import DQN
+from asyncrl.callbacks import Callback
+from asyncrl.checks import import_extra, require_extra
+from asyncrl.experiments.job import Job
+from asyncrl.experiments.store.mirror import Mirror
+from asyncrl.experiments.store.run_folder import RunFolder
+from asyncrl.experiments.supervisor.dispatcher import Dispatcher
+from asyncrl.experiments.supervisor.run import Context, Run
+from asyncrl.experiments.supervisor.signals import Signals
+from asyncrl.experiments.supervisor.starting_point import find_starting_point
+from asyncrl.storage.folders import PathLike
+
+
+def launch(
+    make_run: Callable[[Context], Run],
+    job: Job,
+    callbacks: Iterable[Callback],
+    outdir: PathLike,
+    logger: logging.Logger | None,
+    resume: bool,
+    resume_command: str | None,
+    mirror: str | None,
+    mirror_options: Mapping[str, Any] | None,
+) -> tuple[list[dict[str, float]], int | None]:
+    """Returns each evaluation's statistics, and the signal that stopped the run, if one did."""
+    logger, settings = logger or logging.getLogger("asyncrl.experiments"), job.settings
+    if settings.use_tensorboard:
+        import_extra("torch.utils.tensorboard", "tensorboard")
+    if settings.ray is not None:
+        require_extra("ray", "ray")  # Only the gateway's process imports it.
+    path, remote = Path(outdir).expanduser().absolute(), None
+    dispatcher = Dispatcher(callbacks, job, path, logger)
+    if mirror is not None:
+        remote = Mirror(mirror, mirror_options or {}, path, settings.keep_checkpoints, logger)
+    folder, signals = RunFolder(path, remote, logger), Signals()
+    hint = f"To go on: {resume_command}" if resume_command else "To go on, pass resume=True."
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(folder.unlock)
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # Idle threads spin, on cores that the workers need.
+        state, is_complete = find_starting_point(job, folder, remote, resume, logger)
+        if is_complete:
+            dispatcher.replay_end(state)
+            return [], None
+        job = _for_callbacks(job, dispatcher, state.step)
+        cleanup.callback(job.agent._forget_rollout)
+        if isinstance(job.agent, DQN):
+            plan = dataclasses.replace(job.learner_plan, max_updates=settings.max_updates)
+            job.agent._begin_run(state.step, plan, settings.processes if job.has_learner else None)
+            cleanup.callback(job.agent._end_run)
+        if note := job.agent._prepare_for_workers(not job.in_process, settings.synchronous):
+            logger.info("%s", note)
+        with signals, remote.uploading(signals) if remote else contextlib.nullcontext():
+            history = make_run(Context(job, folder, state, signals, hint, logger, dispatcher)).run()
+    return history, signals.stop
+
+
+def _for_callbacks(job: Job, dispatcher: Dispatcher, first_step: int) -> Job:
+    settings = copy.copy(job.settings)
+    settings.steps = max(dispatcher.last_step, first_step)
+    return dataclasses.replace(
+        job,
+        settings=settings,
+        has_callbacks=len(dispatcher) > 0,
+        reports_starts=dispatcher.wants_starts,
+    )

@@ -1,0 +1,1 @@
+"""How a run's processes talk: counters, settings and queues in shared memory, and messages."""

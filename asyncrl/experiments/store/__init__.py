@@ -1,0 +1,1 @@
+"""A run's files: its folder, checkpoints, replay and mirror."""

@@ -1,0 +1,163 @@
+"""Starting, watching and ending worker processes."""
+
+import contextlib
+import multiprocessing.connection
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch.multiprocessing
+
+from asyncrl.experiments.job import Job
+from asyncrl.experiments.shared import messages
+from asyncrl.experiments.shared.counters import STARTING, STOPPING, Board
+from asyncrl.experiments.supervisor.signals import STACK_SIGNAL, held_for_child
+from asyncrl.experiments.workers.main import Parcel, worker_main
+from asyncrl.experiments.workers.worker import Assignment
+
+_POLL_SECONDS = 0.05
+_LONGEST_TICK = 0.5
+SECONDS_TO_CLOSE = 30
+_SECONDS_TO_START = 120  # At least, since starting may mean importing and compiling.
+
+
+class _Child:
+    def __init__(self, process: Any, inbox: socket.socket, stacks: socket.socket) -> None:
+        self.process, self.inbox, self.stacks = process, messages.Inbox(inbox), stacks
+        self._stack = b""
+        self.ready = False
+        self.has_reported_end = False
+        self.heartbeat, self.quiet_seconds = 0, 0.0
+
+    def read_stack(self, wait: float = 0) -> str:
+        """What faulthandler has written. It blocks, even in a crash, unless this keeps reading."""
+        self.stacks.settimeout(wait)
+        with contextlib.suppress(OSError):
+            while chunk := self.stacks.recv(1 << 16):
+                self._stack = self._stack[-(1 << 16) :] + chunk
+                self.stacks.settimeout(0.1)
+        return f"\n\n{self._stack.decode(errors='replace')}" if self._stack else ""
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.process.close()
+        self.inbox.connection.close()
+        self.stacks.close()
+
+
+class Pool:
+    """The live workers. Each one's messages end with Finished, Refused or Failed."""
+
+    def __init__(self, job: Job, board: Board) -> None:
+        self._job, self._board = job, board
+        self._children: dict[int, _Child] = {}
+        self._last_tick = time.monotonic()
+
+    def __len__(self) -> int:
+        return len(self._children)
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._children
+
+    def start(self, assignment: Assignment) -> None:
+        method = self._job.settings.start_method
+        context: Any = torch.multiprocessing.get_context(method)
+        if method != "fork" and os.name == "posix":
+            from multiprocessing import resource_tracker
+
+            resource_tracker.ensure_running()  # Starting it would unblock the held signals.
+        (inbox, outbox), (stacks, stacks_out) = socket.socketpair(), socket.socketpair()
+        ours = [inbox, stacks]
+        for child in self._children.values():
+            ours += [child.inbox.connection, child.stacks]
+        parcel = Parcel(self._job, self._board, assignment)
+        process = context.Process(
+            target=worker_main,
+            args=(parcel, outbox, stacks_out, ours if method == "fork" else []),
+            name=f"asyncrl-worker-{assignment.number}",
+        )
+        with outbox, stacks_out, held_for_child():
+            try:
+                process.start()
+            except BaseException:
+                inbox.close()
+                stacks.close()
+                raise
+            self._children[assignment.number] = _Child(process, inbox, stacks)
+
+    def poll(self) -> Iterator[tuple[int, Any]]:
+        """Wait briefly, and give the (worker, message) pairs that have come."""
+        children = list(self._children.items())
+        sources = [c.inbox.connection for _, c in children if c.inbox.is_open]
+        multiprocessing.connection.wait(
+            sources + [c.process.sentinel for _, c in children], _POLL_SECONDS
+        )
+        # Time in which this process did not run either, such as a laptop's sleep, is no stall.
+        now = time.monotonic()
+        tick, self._last_tick = min(now - self._last_tick, _LONGEST_TICK), now
+        for index, child in children:
+            for message in self._check(index, child, tick):
+                yield index, message
+
+    def remove(self, index: int, seconds: float) -> None:
+        """Let a worker that has reported its end exit, or else kill it."""
+        if child := self._children.get(index):
+            child.process.join(seconds)
+            self._children.pop(index).end()
+
+    def kill_all(self) -> None:
+        self._board.phase[0] = STOPPING
+        for child in self._children.values():
+            child.process.kill()
+        while self._children:
+            self._children.popitem()[1].end()
+
+    def _check(self, index: int, child: _Child, tick: float) -> list[Any]:
+        exit_code = child.process.exitcode  # Before reading, so that no last message is missed.
+        news, stack = child.inbox.read(), child.read_stack()
+        for message in news:
+            child.ready |= isinstance(message, messages.Ready)
+            if isinstance(message, messages.Finished | messages.Refused | messages.Failed):
+                child.has_reported_end = True
+        heartbeat = self._board.heartbeats[index]
+        waits_for_others = child.ready and self._board.phase[0] == STARTING
+        if news or heartbeat != child.heartbeat or waits_for_others:
+            child.heartbeat, child.quiet_seconds = heartbeat, 0.0
+        else:
+            child.quiet_seconds += tick
+
+        if exit_code is not None and not news:
+            if not child.has_reported_end:
+                news.append(messages.Failed(_describe_exit(exit_code) + stack))
+        elif child.quiet_seconds <= self._patience(child):
+            return news
+        elif not child.has_reported_end:
+            news.append(messages.Failed(self._describe_stall(child)))
+        self._children.pop(index).end()
+        return news
+
+    def _patience(self, child: _Child) -> float:
+        if child.has_reported_end:
+            return SECONDS_TO_CLOSE
+        timeout = self._job.settings.stall_timeout or float("inf")
+        return timeout if child.ready else max(timeout, _SECONDS_TO_START)
+
+    def _describe_stall(self, child: _Child) -> str:
+        stack = ""
+        if STACK_SIGNAL is not None:
+            os.kill(child.process.pid, STACK_SIGNAL)
+            stack = child.read_stack(wait=1)
+        seconds = self._patience(child)
+        return f"stalled: it took no step for {seconds:g} s (see stall_timeout).{stack}"
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}."
+    names = {number.value: number.name for number in signal.Signals}
+    hint = " The system may have run out of memory." if names.get(-code) == "SIGKILL" else ""
+    return f"was killed by {names.get(-code, f'signal {-code}')}.{hint}"

@@ -1,0 +1,78 @@
+"""Work out where a call starts: afresh, at an offset, or from a checkpoint."""
+
+import logging
+import math
+
+from asyncrl.agents import DQN
+from asyncrl.experiments.job import Job
+from asyncrl.experiments.store.checkpoints import RunState, newest_checkpoint
+from asyncrl.experiments.store.mirror import Mirror
+from asyncrl.experiments.store.run_folder import RunFolder
+from asyncrl.experiments.store.transition_files import load_transitions
+from asyncrl.storage.folders import locate_folder
+from asyncrl.storage.saved_agent import read_manifest
+
+
+def find_starting_point(
+    job: Job, folder: RunFolder, mirror: Mirror | None, resume: bool, logger: logging.Logger
+) -> tuple[RunState, bool]:
+    """Load the agent if there is a checkpoint. Also returns whether the run is already complete."""
+    settings = job.settings
+    goes_on = resume or settings.step_offset > 0
+    if "run" in read_manifest(folder.path):
+        raise ValueError(f"{folder.path} is one save; name its run's folder, {folder.path.parent}.")
+    if folder.path.exists() or (mirror and resume):
+        folder.lock()
+    if not goes_on:
+        folder.require_no_run()
+        if mirror and mirror.holds_run():
+            raise ValueError("The mirror already holds a run. Pass resume=True, or another URL.")
+    elif mirror and resume:
+        mirror.fetch()
+
+    found = newest_checkpoint(folder.path, logger) if resume else None
+    if found is None:
+        state = RunState(step=settings.step_offset, scores=folder.read_scores())
+        if resume and not state.step and state.scores:
+            logger.warning("%s has no checkpoint yet, so the run starts again.", folder.path)
+    else:
+        path, state = found
+        score = folder.saved_score("successful")
+        has_succeeded = score is not None and settings.is_success(score)
+        job.agent.load(locate_folder(folder.path / "successful") if has_succeeded else path)
+        vars(job.agent).update(
+            {k: state.set_by_hooks[k] for k in job.agent.hyperparameters if k in state.set_by_hooks}
+        )
+        updates = job.agent.optim_t if isinstance(job.agent, DQN) else 0
+        is_spent = state.step >= settings.steps or updates >= (settings.max_updates or math.inf)
+        is_finished = is_spent and not state.pending
+        if has_succeeded or (is_finished and (folder.path / f"{state.step}_finish").exists()):
+            is_by_updates = not has_succeeded and state.step < settings.steps
+            limit = f" Its limit is max_updates, {settings.max_updates}." * is_by_updates
+            logger.info("The run in %s is already complete.%s", folder.path, limit)
+            return state, True
+        if state.step > settings.steps:
+            raise ValueError(f"steps is {settings.steps}, but {path} is past that; raise steps.")
+        logger.info("Resuming at step %s.", f"{state.step:,}")
+    if not _restore_replay(job, folder, logger) and state.step:
+        logger.warning("%s holds no replay, so the buffers are refilled.", folder.path)
+    if isinstance(job.agent, DQN):
+        to_come = len(job.agent.replay_buffer) + settings.steps - state.step
+        if to_come < (wanted := job.agent._replay_start()):
+            logger.warning(
+                "The run will end before replay_start_size, %s, and learn nothing.", wanted
+            )
+    groups = [x for part in job.agent._parts().values() for x in getattr(part, "param_groups", [])]
+    if groups and not job.step_hooks and all(group.get("lr") == 0 for group in groups):
+        logger.warning("The learning rate is 0, and no hook sets it. Was it loaded from a save?")
+    best_scores = [x for x in (state.best_score, folder.saved_score("best")) if x is not None]
+    state.best_score = max(best_scores, default=None)
+    return state, False
+
+
+def _restore_replay(job: Job, folder: RunFolder, logger: logging.Logger) -> bool:
+    """Returns False if the agent has replay, and nothing to fill it with."""
+    if isinstance(job.agent, DQN):
+        buffer = job.agent.replay_buffer
+        return load_transitions(buffer, folder.replay, logger) or len(buffer) > 0
+    return job.agent._replay() is None or folder.replay.deal(job.settings.processes)

@@ -1,0 +1,1 @@
+"""The loops that act and learn, and the processes that run them."""

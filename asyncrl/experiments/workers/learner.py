@@ -1,0 +1,171 @@
+"""Actor-learner training: the learner's loop, and the pace that holds the actors to it."""
+
+import contextlib
+import logging
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from asyncrl.agents.dqn_progress import LearnerPlan
+from asyncrl.callbacks import StopRun
+from asyncrl.errors import MisfitError
+from asyncrl.experiments.curves import Sampler
+from asyncrl.experiments.job import Job
+from asyncrl.experiments.shared import messages
+from asyncrl.experiments.shared.counters import RUNNING, STARTING, Board
+from asyncrl.experiments.shared.settings import SettingsView
+from asyncrl.utils.seeds import seed_generators
+
+_logger = logging.getLogger("asyncrl.experiments")
+_LEAD = 32  # Updates that may be due before actors wait. It smooths over uneven steps.
+_SHORTEST_NAP, _LONGEST_NAP = 1e-4, 1e-2
+_SECONDS_BETWEEN_PUBLISHING = 1
+
+
+def wait_until(condition: Callable[[], bool], keep_going: Callable[[], bool]) -> bool:
+    """Poll, so that a process that dies blocks nobody. Returns False if the run is stopping."""
+    nap = _SHORTEST_NAP
+    while not condition():
+        if not keep_going():
+            return False
+        time.sleep(nap)
+        nap = min(2 * nap, _LONGEST_NAP)
+    return True
+
+
+def announce_pretraining(agent: Any) -> None:
+    if agent._is_pretraining() and agent.process_idx == 0:
+        left = agent.imitation.pretrain_updates - int(agent.pretraining.updates)
+        shown = f"{len(agent.demonstrations):,} demonstrated steps"
+        _logger.info("Pre-training on %s, for %s updates.", shown, f"{left:,}")
+
+
+def pretrain(agent: Any, keep_going: Callable[[], bool]) -> None:
+    """Hold an actor until the demonstrations are learned, by the learner or else here."""
+    announce_pretraining(agent)
+    if agent._has_learner:
+        wait_until(lambda: not agent._is_pretraining(), keep_going)
+    while not agent._has_learner and agent._is_pretraining() and keep_going():
+        agent._update()
+
+
+def pace(agent: Any, keep_going: Callable[[], bool]) -> bool:
+    """Hold an actor while the learner is behind. Returns whether it may take another step."""
+    progress = agent.progress
+    if agent._has_learner and progress.backlog > _LEAD:
+        wait_until(lambda: progress.backlog <= _LEAD // 2 or agent._is_budget_spent(), keep_going)
+    return not agent._is_budget_spent()
+
+
+class Learner:
+    """Does the updates that the actors' steps call for, until all actors have ended."""
+
+    def __init__(self, job: Job, board: Board, assignment: Any, send: Callable[..., None]) -> None:
+        self._agent: Any = job.agent
+        self._board, self._send, self._last_step = board, send, job.settings.steps
+        self._index, self._seed = assignment.number, assignment.seed
+
+    def run(self) -> None:
+        agent, board = self._agent, self._board
+        seed_generators(self._seed)
+        agent._enter_worker(self._index, self._seed)
+        settings, last_published = SettingsView(board.settings, agent), time.monotonic()
+        try:
+            self._get_ready()
+        except MisfitError as error:
+            self._send(messages.Refused(str(error)))
+            return
+        self._send(messages.Ready({}, []))
+        while board.phase[0] == STARTING:
+            time.sleep(0.005)
+        sampler = Sampler(agent, board.first_step, self._last_step, self._report)
+        try:
+            while self._wait_for_work():
+                settings.adopt()
+                self._work()
+                now, step = time.monotonic(), board.steps.value
+                if now >= sampler.next_time or step >= sampler.next_step:
+                    sampler.sample(step)
+                if now > last_published + _SECONDS_BETWEEN_PUBLISHING:
+                    agent._publish()
+                    last_published = time.monotonic()
+        finally:
+            self._finish()
+        sampler.report()
+        self._send(messages.Finished())
+
+    def _get_ready(self) -> None:
+        return
+
+    def _has_work(self) -> bool:
+        return self._agent._has_update_to_do()
+
+    def _work(self) -> None:
+        self._agent._update()
+
+    def _report(self, measured: messages.Measured) -> None:
+        self._send(measured)
+
+    def _finish(self) -> None:
+        self._agent._publish()
+
+    def _hooks_have_run(self) -> bool:
+        return self._board.hooked[0] >= self._agent.optim_t
+
+    def _wait_for_work(self) -> bool:
+        board = self._board
+        # No heartbeat here, so that a hook that blocks counts as a stall.
+        if not wait_until(self._hooks_have_run, lambda: board.phase[0] == RUNNING):
+            return False
+        wait_until(lambda: bool(board.actors_ended[0] or self._has_work()), self._keep_going)
+        return self._keep_going() and self._has_work()
+
+    def _keep_going(self) -> bool:
+        self._board.heartbeats[self._index] += 1
+        return self._board.phase[0] == RUNNING
+
+
+class UpdateHooks:
+    """Calls a plan's hooks in the caller's process, on a thread, after each of the updates."""
+
+    def __init__(self, agent: Any, plan: LearnerPlan, board: Board, settings: SettingsView) -> None:
+        self._agent = agent
+        self._plan, self._board, self._settings = plan, board, settings
+        self._thread = threading.Thread(target=self._run, name="asyncrl-hooks", daemon=True)
+        self._is_closed = False
+        self.failure: str | None = None
+        self.stop_reason: str | None = None
+        if plan != plan.for_workers():
+            board.hooked[0] = self._agent.optim_t
+
+    def start(self) -> None:
+        if self._board.hooked[0] <= self._agent.optim_t:
+            self._thread.start()
+
+    def close(self, seconds: float) -> None:
+        self._is_closed = True
+        with contextlib.suppress(RuntimeError):  # It was never started.
+            self._thread.join(seconds)
+
+    def _run(self) -> None:
+        agent, hooked = self._agent, self._board.hooked
+        try:
+            while wait_until(lambda: agent.optim_t > hooked[0], lambda: not self._is_closed):
+                self._call(hooked[0] + 1)
+                hooked[0] += 1
+        except StopRun as stop:
+            self.stop_reason = str(stop)
+        except BaseException:
+            self.failure = f"A hook of the learner raised an exception:\n\n{traceback.format_exc()}"
+
+    def _call(self, update: int) -> None:
+        agent, plan = self._agent, self._plan
+        if plan.update_counter is not None:
+            plan.update_counter.value += 1
+        for hook in plan.optimizer_step_hooks:
+            hook(None, agent, update)
+        for hook in plan.step_hooks:
+            hook(None, agent, update * agent.update_interval)
+        self._settings.exchange_as_supervisor(self._board.steps.value)

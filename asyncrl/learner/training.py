@@ -1,0 +1,92 @@
+"""From a run's settings to a call of the trainer."""
+
+import math
+from typing import Any
+
+from asyncrl import experiments
+from asyncrl.callbacks import Budget, Callback, EarlyStopping
+from asyncrl.checks import MAX_WORKERS
+from asyncrl.config.toml_file import Config
+from asyncrl.learner.envs import EnvMaker
+from asyncrl.utils import available_cores
+
+OFF = "off"  # As the address of Ray.
+_MOST_ACTORS = 4  # One learner seldom keeps up with more.
+_USUAL = {"seed": 0, "steps": 200_000, "eval_episodes": 20, "mode": "async"}
+_FOR_ATARI = {"steps": 10_000_000, "eval_episodes": 5}
+_ENVS, _ATARI_ENVS = 16, 8  # Without replay, an agent depends on variety between its envs.
+
+
+def moved(config: Config, changes: Config) -> Config:
+    """With the changes, and without the counts of workers and envs that suited the old ones."""
+    stale = set()
+    if changes.get("ray", old := config.get("ray", OFF)) != old:
+        stale = {"workers", "envs_per_worker"}
+    elif changes.get("workers", config.get("workers")) != config.get("workers"):
+        stale = {"envs_per_worker"}
+    return {name: x for name, x in config.items() if name not in stale} | changes
+
+
+def completed(config: Config, is_atari: bool) -> Config:
+    """With the defaults filled in, so that a file of it repeats the run on any machine."""
+    usual = _USUAL | (_FOR_ATARI if is_atari else {})
+    config = config | {name: config.get(name, value) for name, value in usual.items()}
+    cores, is_dqn = min(available_cores(), MAX_WORKERS), config["algorithm"] == "dqn"
+    workers = max(min(cores - 1, _MOST_ACTORS), 1) if is_dqn else cores
+    if config.get("ray", OFF) == OFF:  # Or there is one for each of the cluster's CPUs.
+        config.setdefault("workers", workers)
+    envs = 1 if is_dqn else max((_ATARI_ENVS if is_atari else _ENVS) // config.get("workers", 2), 1)
+    config.setdefault("envs_per_worker", envs)
+    return config
+
+
+def train(config: Config, make_env: EnvMaker, hooks: list[Any], **options: Any) -> None:
+    options |= {
+        "callbacks": [*options["callbacks"], *_stoppers(config)],
+        "steps": config["steps"],
+        # Never recorded, since a run that is extended needs a longer one.
+        "eval_interval": config.get("eval_interval") or _round_tenth(config["steps"]),
+        "eval_seconds": config.get("eval_seconds"),
+        "eval_n_steps": None,
+        "eval_n_episodes": config["eval_episodes"],
+        "checkpoint_seconds": config.get("checkpoint_seconds", 300),
+        "use_tensorboard": config.get("tensorboard", False),
+    }
+    ray = None if config.get("ray", OFF) == OFF else config["ray"]
+    if ray and config["mode"] != "async":
+        raise ValueError(
+            f"mode is {config['mode']!r}, which is for one machine; leave it or ray out."
+        )
+    if config["mode"] == "in-process":
+        with make_env() as env, make_env(test=True) as eval_env:
+            envs = {"env": env, "eval_env": eval_env}
+            experiments.train_agent_with_evaluation(step_hooks=hooks, **envs, **options)
+        return
+    experiments.train_agent_async(
+        processes=config.get("workers"),
+        ray=ray,
+        make_env=make_env,
+        global_step_hooks=hooks,
+        envs_per_worker=config["envs_per_worker"],
+        synchronous=config["mode"] == "sync",
+        max_restarts=config.get("max_restarts"),
+        **options,
+    )
+
+
+def _stoppers(config: Config) -> list[Callback]:
+    stoppers: list[Callback] = []
+    if config.keys() & {"max_episodes", "max_seconds"}:
+        stoppers.append(Budget(None, config.get("max_episodes"), config.get("max_seconds")))
+    judged = {name: config[name] for name in ("metric", "min_steps") if name in config}
+    if config.keys() & {"stop_at", "patience"}:
+        stoppers.append(EarlyStopping(config.get("stop_at"), config.get("patience"), **judged))
+    elif judged:
+        raise ValueError(f"{next(iter(judged))} is for an early stop; add stop_at or patience.")
+    return stoppers
+
+
+def _round_tenth(steps: int) -> int:
+    """1, 2 or 5 times a power of ten, for 10 to 25 evaluations."""
+    unit = 10 ** int(math.log10(most := max(steps // 10, 1)))
+    return max(unit * factor for factor in (1, 2, 5) if unit * factor <= most)

@@ -1,0 +1,116 @@
+"""Which actions are legal: how an env says so, and how a policy is kept to them."""
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from asyncrl.errors import MisfitError
+
+KEY = "action_mask"
+NEVER = -1e9  # A logit. Unlike -inf, it keeps the entropy's gradient finite.
+# [actions] or, for MultiDiscrete, [choices, the most actions of any]. None: all are legal.
+Legal = NDArray[np.bool_] | None
+
+
+def legal_now(info: Mapping[str, Any] | None) -> Legal:
+    """The mask to act on."""
+    legal = _read(info)
+    if legal is not None and not legal.any(-1).all():
+        raise MisfitError(
+            f"The action mask {_show(legal)} leaves no legal action. End the episode there, "
+            "or give the env an action that is always legal, such as passing."
+        )
+    return legal
+
+
+def legal_next(info: Mapping[str, Any] | None) -> Legal:
+    """The mask to value a next observation by. An episode's last one may well be empty."""
+    legal = _read(info)
+    return legal if legal is not None and legal.any(-1).all() else None
+
+
+def stacked(masks: Sequence[Legal]) -> Legal:
+    """One mask for each row, or None if no row has any."""
+    given = next((mask for mask in masks if mask is not None), None)
+    if given is None:
+        return None
+    return np.array([np.ones_like(given) if mask is None else mask for mask in masks])
+
+
+def require_width(legal: NDArray[np.bool_], shape: Sequence[int]) -> None:
+    if legal.shape[-len(shape) :] != tuple(shape):
+        raise MisfitError(
+            f"The action mask has shape {legal.shape}, but the model's actions have "
+            f"{tuple(shape)}. Give one entry for each action."
+        )
+
+
+def random_legal(legal: NDArray[np.bool_]) -> int:
+    return random.choice(np.flatnonzero(legal).tolist())
+
+
+def best_legal(values: NDArray[Any], legal: Legal) -> int:
+    """Legal even if the values are NaN."""
+    if legal is None:
+        return int(values.argmax())
+    require_width(legal, values.shape)
+    choices = np.flatnonzero(legal)
+    return int(choices[values[choices].argmax()])
+
+
+def from_mask(mask: Any, space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> NDArray[np.bool_]:
+    """For MultiDiscrete it is a mask for each choice, or all of those end to end."""
+    counts = [int(space.n)] if isinstance(space, spaces.Discrete) else space.nvec.ravel().tolist()
+    try:
+        flat = np.concatenate([np.ravel(x) for x in mask]) if _is_ragged(mask) else np.ravel(mask)
+    except ValueError:
+        flat = np.zeros(0)
+    legal = flat.astype(bool) if flat.dtype.kind in "biuf" else None
+    if legal is None or len(flat) != sum(counts) or not (legal == flat).all():
+        raise MisfitError(
+            f"The action mask is {_show(mask)}; for {space}, give {sum(counts)} booleans, or "
+            "zeros and ones, with 1 for a legal action."
+        )
+    if isinstance(space, spaces.Discrete):
+        return legal
+    table = np.zeros((len(counts), max(counts)), bool)
+    table[np.arange(max(counts)) < np.array(counts)[:, None]] = legal
+    return table
+
+
+def from_legal_actions(value: Any, space: Any) -> NDArray[np.bool_]:
+    """From a collection of actions, a mask, or a method that gives either."""
+    value = value() if callable(value) else value
+    if not isinstance(space, spaces.Discrete):
+        return from_mask(value, space)
+    items = np.array(list(value) if isinstance(value, set | frozenset) else value)
+    n, start = int(space.n), int(space.start)
+    could_be_mask = items.shape == (n,) and bool(np.isin(items, (0, 1)).all())
+    # Of up to two actions, [0, 1] names both, unless it has the dtype of Gymnasium's masks.
+    has_mask_dtype = items.dtype.kind in "bf" or items.dtype == np.int8
+    if could_be_mask and (has_mask_dtype or len(set(items.tolist())) < n):
+        return from_mask(items, space)
+    is_listed = items.ndim == 1 and (items.dtype.kind in "iu" or not items.size)
+    if not is_listed or ((items < start) | (items >= start + n)).any():
+        raise MisfitError(
+            f"env.legal_actions is {_show(value)}; list actions of {space}, or give {n} booleans."
+        )
+    return np.isin(np.arange(start, start + n), items)
+
+
+def _read(info: Mapping[str, Any] | None) -> Legal:
+    mask = info.get(KEY) if info else None
+    return None if mask is None else np.array(mask, bool)
+
+
+def _is_ragged(mask: Any) -> bool:
+    return isinstance(mask, tuple | list) and any(np.ndim(x) for x in mask[:1])
+
+
+def _show(value: Any) -> str:
+    text = " ".join(str(value.tolist() if isinstance(value, np.ndarray) else value).split())
+    return text if len(text) <= 80 else f"{text[:77]}..."

@@ -1,0 +1,211 @@
+"""Several agents as one, so that the trainer shares, evaluates and saves them together."""
+
+import contextlib
+import copy
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+
+from asyncrl.agents import Agent
+from asyncrl.agents.async_q import AsyncQ
+from asyncrl.episodes import info_optional
+from asyncrl.errors import MisfitError
+from asyncrl.multiagent.bundle import bundle
+from asyncrl.multiagent.members import fit, twin_of
+from asyncrl.multiagent.names import labels_of
+from asyncrl.multiagent.spaces import PlayerSpaces
+from asyncrl.multiagent.table import OUTCOMES, Leg, Situation, TableActions
+from asyncrl.storage import saved_agent
+from asyncrl.storage.folders import PathLike
+from asyncrl.utils.seeds import derive_seed
+
+FORMAT = 1
+_SCALAR = int | float | np.number | None
+
+
+class Players(Agent):
+    """What `Independent`, `Team` and `ZeroSum` share. Hooks get one of these as their agent.
+
+    Attributes:
+        members: The agents that learn, by name.
+        spaces: Each player's spaces, as its agent sees them.
+        optimizer: Its `param_groups` are those of all the members.
+    """
+
+    _is_zero_sum = False
+
+    def __init__(
+        self,
+        spaces: dict[Hashable, PlayerSpaces],
+        members: dict[Hashable, Agent],
+        played_by: dict[Hashable, list[Hashable]],
+        see_last_actions: bool,
+    ) -> None:
+        """`played_by` lists the players of each member."""
+        self.spaces, self.members, self.see_last_actions = spaces, members, see_last_actions
+        self._played_by = played_by
+        self._labels, self._member_labels = labels_of(list(spaces)), labels_of(list(members))
+        # The trainer shares and resumes only this object's own settings, so it mirrors theirs.
+        self._mirrored = {
+            f"{self._member_labels[name]}/{setting}": (name, setting)
+            for name, member in members.items()
+            for setting in member.hyperparameters
+            if isinstance(vars(member).get(setting, ""), _SCALAR)
+        }
+        self._agreed = {key: getattr(members[x], y) for key, (x, y) in self._mirrored.items()}
+        self.hyperparameters = tuple(self._mirrored)
+        vars(self).update(self._agreed)
+        self._take_seats()
+
+    def act(self, obs: Situation, info: Mapping[str, Any] | None = None) -> dict[Hashable, Any]:
+        for i, seat in enumerate(self._seats.values() if self.training else ()):
+            # Teammates share a replay buffer, which tells episodes apart by this index.
+            seat._env_index = self._env_index * len(self._seats) + i
+            seat._global_step = self._global_step
+            if isinstance(seat, AsyncQ):  # It may sit out the very step that calls for a copy.
+                seat._target_is_due |= self._global_step % seat.target_update_interval == 0
+        self._waiting.update(obs.turns)
+        return {player: self._acts[player](*turn) for player, turn in obs.turns.items()}
+
+    def observe(
+        self,
+        obs: Situation,
+        reward: float,
+        done: bool,
+        reset: bool,
+        info: Mapping[str, Any] | None = None,
+    ) -> None:
+        assert info is not None
+        for player, outcome in info[OUTCOMES].items():
+            self._waiting.discard(player)
+            self._observes[player](*outcome)
+
+    def get_statistics(self) -> list[tuple[str, float]]:
+        return [
+            (f"{self._member_labels[name]}/{statistic}", value)
+            for name, member in self.members.items()
+            for statistic, value in member.get_statistics()
+        ]
+
+    @contextlib.contextmanager
+    def eval_mode(self) -> Iterator[None]:
+        with super().eval_mode(), contextlib.ExitStack() as modes:
+            for seat in self._seats.values():
+                modes.enter_context(seat.eval_mode())
+            yield
+
+    def load(self, dirname: PathLike) -> None:
+        """Load all members from one save, or a run's best. On any error they are unchanged."""
+        folder = saved_agent.find_saved_agent(dirname)
+        section = saved_agent.read_manifest(folder).get("multiagent")
+        if not isinstance(section, dict) or type(version := section.get("format")) is not int:
+            raise ValueError(
+                f"{folder} holds a single agent. Load it with players.members[name].load, or name "
+                "the folder of a run of several."
+            )
+        if version > FORMAT:
+            raise saved_agent.NewerFormatError(
+                f"{folder} has multiagent format {version}, newer than {FORMAT}; upgrade asyncrl."
+            )
+        self._take_seats()
+        super().load(folder)
+
+    # For the rest of this package.
+
+    def _legs(self, test: bool) -> Sequence[Leg]:
+        return [Leg(scored=list(self.spaces))]
+
+    def _take_seats(self) -> None:
+        """Give each player an agent to act through: a member, or for its teammates a twin."""
+        self._seats = {
+            player: twin_of(self.members[name]) if i else self.members[name]
+            for name, players in self._played_by.items()
+            for i, player in enumerate(players)
+        }
+        self._waiting: set[Hashable] = set()  # For the outcome of an action.
+        self._acts = {x: info_optional(seat.act) for x, seat in self._seats.items()}
+        self._observes = {x: info_optional(seat.observe) for x, seat in self._seats.items()}
+        parts: dict[str, dict[str, Any]] = {"model": {}}  # model.pt is what marks a save.
+        for name, member in self.members.items():
+            for attribute, part in member._parts().items():
+                parts.setdefault(attribute, {})[self._member_labels[name]] = part
+        self.saved_attributes = tuple(parts)
+        self._optional_parts = tuple(x for m in self.members.values() for x in m._optional_parts)
+        vars(self).update({attribute: bundle(x) for attribute, x in parts.items()})
+
+    def _agree_on_settings(self) -> None:
+        """Pass on what a hook set on a member, or the trainer on this object."""
+        for key, (name, setting) in self._mirrored.items():
+            own, agreed = getattr(self.members[name], setting), self._agreed[key]
+            value = own if own != agreed else vars(self)[key]
+            if value != agreed:
+                vars(self)[key] = self._agreed[key] = value
+                for player in self._played_by[name]:
+                    setattr(self._seats[player], setting, value)
+
+    def _member_manifest(self, name: Hashable) -> dict[str, Any]:
+        _, observations, actions = self.spaces[self._played_by[name][0]]
+        spaces = {"observation": str(observations), "action": str(actions)}
+        return {**self.members[name]._manifest(), "spaces": spaces}
+
+    @contextlib.contextmanager
+    def _blaming(self, name: Hashable) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise type(error)(f"The agent for {name!r}: {error}") from error
+
+    # For the trainer.
+
+    def _manifest(self) -> dict[str, Any]:
+        self._agree_on_settings()
+        section = {
+            "format": FORMAT,
+            "see_last_actions": self.see_last_actions,
+            "files": [f"{name}.pt" for name in self.saved_attributes],
+            "members": {x: self._member_manifest(name) for name, x in self._member_labels.items()},
+        }
+        return {**super()._manifest(), "multiagent": section}
+
+    def _snapshot(self) -> Self:
+        frozen = copy.copy(self)
+        frozen.members = {name: member._snapshot() for name, member in self.members.items()}
+        frozen._agreed = dict(self._agreed)
+        frozen._take_seats()
+        return frozen
+
+    def _prepare_for_workers(self, share: bool = True, synchronous: bool = False) -> str | None:
+        self._agree_on_settings()
+        notes = []
+        for name, member in self.members.items():
+            with self._blaming(name):
+                if note := member._prepare_for_workers(share, synchronous):
+                    notes.append(f"{self._member_labels[name]}: {note}")
+        self._take_seats()
+        return "\n".join(notes)
+
+    def _enter_worker(self, index: int, lasting_seed: int) -> None:
+        super()._enter_worker(index, lasting_seed)
+        for i, member in enumerate(self.members.values()):
+            member._enter_worker(index, derive_seed(lasting_seed, i))
+        self._take_seats()
+
+    def _check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
+        if not isinstance(action_space, TableActions):
+            raise MisfitError(f"{type(self).__name__} trains with multiagent.train_async; use it.")
+        for name, players in self._played_by.items():
+            spaces = self.spaces[players[0]]
+            shown = [obs.shown[player] for player in players if player in obs.shown]
+            first = shown[0] if shown else copy.deepcopy(spaces.observation_space).sample()
+            with self._blaming(name):
+                fit(self.members[name], spaces, first)
+
+    def _forget_rollout(self) -> None:
+        for member in self.members.values():
+            member._forget_rollout()
+        self._take_seats()
+
+    def _is_mid_rollout(self) -> bool:
+        return bool(self._waiting) or any(x._is_mid_rollout() for x in self._seats.values())

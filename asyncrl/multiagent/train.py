@@ -1,0 +1,111 @@
+"""The entry point for training several agents."""
+
+import contextlib
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from asyncrl.agents import DQN
+from asyncrl.checks import MAX_WORKERS, require_env_maker, whole_number
+from asyncrl.errors import MisfitError
+from asyncrl.experiments import train_agent_async
+from asyncrl.multiagent.evaluation import require_players
+from asyncrl.multiagent.keeper import Keeper, folders_of, offer_evaluated
+from asyncrl.multiagent.members import check_trainable
+from asyncrl.multiagent.players import Players
+from asyncrl.multiagent.table import Table
+from asyncrl.storage.folders import PathLike
+from asyncrl.utils import available_cores
+
+_Players = TypeVar("_Players", bound=Players)
+_logger = logging.getLogger("asyncrl.multiagent")
+_LISTS = ("global_step_hooks", "evaluation_hooks", "callbacks")
+_REFUSED = {
+    "agent": "the agents come as `players`",
+    "make_agent": "the agents come as `players`",
+    "synchronous": "each member makes its updates at its own times",
+    "max_updates": "each member counts its own updates",
+    "eval_n_steps": "an evaluation plays `eval_n_episodes` whole games",
+}
+
+
+def train_async(
+    outdir: PathLike,
+    processes: int | None,
+    make_env: Callable[[int, bool], Any],
+    players: _Players,
+    **options: Any,
+) -> _Players:
+    """Train the players together with `train_agent_async`, and return them.
+
+    A step is one step of the parallel env, however many players act in it.
+
+    Args:
+        outdir: Gets the run, whose saves hold all members, and `members/<name>/` for each.
+        processes: How many workers. None: one for each core that this job may use.
+        make_env: Called in the workers as (index, test), to make a PettingZoo parallel env.
+        options: For `train_agent_async`, except `synchronous`, `max_updates` and `eval_n_steps`.
+            Hooks get `players` as their agent, and an env whose `parallel_env` is yours.
+    """
+    require_players(players)
+    _check_options(options)
+    require_env_maker(make_env)
+    if processes is None:
+        processes = min(available_cores(), MAX_WORKERS)
+    workers = whole_number("processes", processes, 1, MAX_WORKERS)
+    steps = whole_number("steps", options.get("steps", _default("steps")))
+    # The table keeps this limit, since it is for each game, and an episode may have two.
+    if (limit := options.pop("max_episode_len", None)) is not None:
+        limit = whole_number("max_episode_len", limit)
+    for name, seats in players._played_by.items():
+        with players._blaming(name):
+            member, spaces = players.members[name], players.spaces[seats[0]]
+            check_trainable(member, spaces, len(seats), workers, steps)
+
+    def make_table(index: int, test: bool) -> Table:
+        env = make_env(index, test)
+        try:
+            return Table(env, players, players._legs(test), limit, test)
+        except MisfitError:
+            if hasattr(env, "close"):
+                env.close()
+            raise
+
+    folders = folders_of(players, Path(outdir).expanduser().absolute())
+    keeper = Keeper(players, folders, options.get("logger") or _logger)
+    if options.get("resume") or options.get("step_offset"):
+        keeper.restore_replay()
+    given = {name: _listed(name, options.get(name, ())) for name in _LISTS}
+    if any(given.values()):
+        given["global_step_hooks"].append(lambda env, agent, step: agent._agree_on_settings())
+    if options.get("save_best_so_far_agent", True):
+        given["evaluation_hooks"].append(functools.partial(offer_evaluated, folders))
+    given["callbacks"].append(keeper)
+    with contextlib.ExitStack() as cleanup:
+        for member in players.members.values():
+            if isinstance(member, DQN):
+                member._actors = workers
+                cleanup.callback(member._end_run)
+        train_agent_async(outdir, workers, make_table, **{**options, **given, "agent": players})
+    return players
+
+
+def _default(option: str) -> Any:
+    return inspect.signature(train_agent_async).parameters[option].default
+
+
+def _listed(option: str, value: Any) -> list[Any]:
+    if not isinstance(value, Iterable):
+        raise TypeError(f"{option} is {value!r}; pass a list.")
+    return list(value)
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    for option, value in options.items():
+        if option not in inspect.signature(train_agent_async).parameters:
+            raise TypeError(f"{option} is no option; help(train_agent_async) lists them.")
+        if option in _REFUSED and value not in (None, False):
+            raise ValueError(f"{option} is {value!r}, but {_REFUSED[option]}; leave it out.")

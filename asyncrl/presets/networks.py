@@ -1,0 +1,156 @@
+"""Default networks, built from an env's spaces."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from asyncrl import policies, q_functions
+from asyncrl.initializers import init_normal
+from asyncrl.nn import (
+    Branched,
+    ConcatObsAndAction,
+    InputNormalization,
+    RecurrentSequential,
+    RunningNormalization,
+)
+from asyncrl.presets.features import Features, channels_first
+
+_IMAGE_WIDTH = 256
+_FIRST_VARIANCE_INPUT = -1.26  # Its softplus is 0.25: a deviation of a quarter of the range.
+_SMALLEST_FOR_STRIDES = 36
+_ATOMS = 51
+_FIRST_Q_GAIN = 0.1
+_MEMORIES = {"lstm": nn.LSTM, "mqn": q_functions.MQN, "rmqn": q_functions.RMQN}
+
+
+class NetworkBuilder:
+    """Images or a memory make one body that the heads share. Otherwise each has its own tower."""
+
+    def __init__(
+        self,
+        features: Features,
+        actions: Any,
+        hidden_sizes: Sequence[int],
+        memory: str | None,
+        normalize: bool,
+    ) -> None:
+        self._actions, self._recurrent, self._sizes = actions, bool(memory), list(hidden_sizes)
+        self._body: list[nn.Module] = []
+        self._width = features.vector_size
+        if features.images:
+            if normalize:
+                raise ValueError("normalize is for observations without images; leave it off.")
+            self._read_images(features)
+        elif normalize:
+            self._body.append(RunningNormalization(self._width))
+        if memory:
+            *below, size = self._sizes or [self._width]
+            self._body += self._tower(self._width, below, nn.Tanh)
+            self._body.append(_MEMORIES[memory]([self._width, *below][-1], size))
+            self._width, self._sizes = size, []
+
+    def actor_critic(self) -> nn.Module:
+        return self._model(Branched(self._policy(), self._head(1, activation=nn.ReLU)))
+
+    def acer(self) -> nn.Module:
+        if isinstance(self._actions, spaces.Discrete):
+            return self._model(policies.ACERDiscreteActionHead(self._policy(), self._q_values()))
+        advantage = self._head(1, extra_inputs=spaces.flatdim(self._actions), activation=nn.ReLU)
+        parts = self._policy(), self._head(1, activation=nn.ReLU)
+        advantage.insert(0, ConcatObsAndAction())
+        return self._model(policies.ACERContinuousActionHead(*parts, advantage))
+
+    def q_function(self) -> nn.Module:
+        return self._model(self._q_values())
+
+    def dqn(self, dueling: bool, c51: Sequence[float] | None) -> nn.Module:
+        layers = self._tower(self._width, self._sizes, nn.ReLU)
+        width, size = [self._width, *self._sizes][-1], spaces.flatdim(self._actions)
+
+        def last(outputs: int) -> nn.Module:
+            return init_normal(nn.Linear(width, outputs), _FIRST_Q_GAIN)
+
+        if isinstance(space := self._actions, spaces.Box):
+            if dueling or c51:
+                raise ValueError(f"dueling and c51 are for Discrete actions, not {space}.")
+            widths = [1, size, size, *[size * (size - 1) // 2] * (size > 1)]
+            head = q_functions.QuadraticHead(space, scale_mu=space.is_bounded())
+            return self._model(*layers, Branched(*map(last, widths)), head)
+        atoms = _ATOMS if c51 else 1
+        layers.append(Branched(last(size * atoms), last(atoms)) if dueling else last(size * atoms))
+        layers += [q_functions.DuelingHead()] * dueling
+        return self._model(*layers, *([q_functions.DistributionalHead(atoms, *c51)] if c51 else []))
+
+    def _model(self, *head: nn.Module) -> nn.Module:
+        return (RecurrentSequential if self._recurrent else nn.Sequential)(*self._body, *head)
+
+    def _read_images(self, features: Features) -> None:
+        encoders = [_image_encoder(field.space) for field in features.images]
+        self._width += _IMAGE_WIDTH * len(encoders)
+        if features.vector_size:
+            encoders.append(nn.Sequential())
+        if len(encoders) == 1:
+            self._body, self._sizes = [*encoders[0]], []
+        else:
+            self._body = [_SideBySide(encoders)]
+
+    def _q_values(self) -> nn.Module:
+        head = self._head(int(self._actions.n))
+        return head.append(q_functions.DiscreteActionValueHead())
+
+    def _policy(self) -> nn.Module:
+        space, size = self._actions, spaces.flatdim(self._actions)
+        layers = self._head(size * (2 if isinstance(space, spaces.Box) else 1), gain=0.01)
+        if isinstance(space, spaces.Discrete):
+            return layers.append(policies.SoftmaxCategoricalHead())
+        if isinstance(space, spaces.MultiDiscrete):
+            return layers.append(policies.MultiCategoricalHead(space.nvec.flat))
+        if isinstance(space, spaces.MultiBinary):
+            return layers.append(policies.BernoulliHead())
+        nn.init.constant_(layers[-1].get_parameter("bias")[size:], _FIRST_VARIANCE_INPUT)
+        return layers.append(policies.BoundedGaussianHead(space.low, space.high))
+
+    def _head(
+        self, outputs: int, gain: float = 1.0, extra_inputs: int = 0, activation: type = nn.Tanh
+    ) -> nn.Sequential:
+        inputs = self._width + extra_inputs
+        # A function of the action needs a hidden layer, for the state to change its shape.
+        sizes = self._sizes or [self._width] * bool(extra_inputs)
+        last = init_normal(nn.Linear([inputs, *sizes][-1], outputs), gain)
+        return nn.Sequential(*self._tower(inputs, sizes, activation), last)
+
+    @staticmethod
+    def _tower(inputs: int, sizes: list[int], activation: type) -> list[nn.Module]:
+        gain, layers = 1.0 if activation is nn.Tanh else 2**0.5, []
+        for size in sizes:
+            layers += [init_normal(nn.Linear(inputs, size), gain), activation()]
+            inputs = size
+        return layers
+
+
+class _SideBySide(nn.Module):
+    """One encoder for each part of a tuple, and their outputs joined."""
+
+    def __init__(self, encoders: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.encoders = nn.ModuleList(encoders)
+
+    def forward(self, parts: tuple[Tensor, ...]) -> Tensor:
+        return torch.cat([f(x) for f, x in zip(self.encoders, parts, strict=True)], dim=1)
+
+
+def _image_encoder(space: Any) -> nn.Sequential:
+    """The convolutions of Mnih et al. 2016, or one of 3x3 for a small image."""
+    channels, *size = channels_first(space.low).shape
+    shapes = [(16, 8, 4), (32, 4, 2)] if min(size) >= _SMALLEST_FOR_STRIDES else [(16, 3, 1)]
+    largest = max(-float(space.low.min()), float(space.high.max()))
+    layers: list[nn.Module] = [InputNormalization(0, 1 / largest if 0 < largest < 1e9 else 1)]
+    for filters, window, stride in shapes:
+        layers += [init_normal(nn.Conv2d(channels, filters, window, stride)), nn.ReLU()]
+        channels, size = filters, [(n - window) // stride + 1 for n in size]
+    dense = init_normal(nn.Linear(channels * math.prod(size), _IMAGE_WIDTH))
+    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
