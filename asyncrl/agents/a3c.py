@@ -15,11 +15,13 @@ from asyncrl.checks import real_number
 from asyncrl.losses.actor_critic import LossWeights, actor_critic_loss, generalized_advantages
 from asyncrl.masks import Legal
 from asyncrl.network.actor_critic import ActorCritic, EagerActorCritic, compile_actor_critic
+from asyncrl.typed import typed
 from asyncrl.utils.batch import batch_states, identity
 
 __all__ = ["A3C"]
 
 
+@typed
 class A3C(RolloutAgent[ActorCritic]):
     """Act for up to `t_max` steps on a local copy of the model, then update the shared one.
 
@@ -35,7 +37,8 @@ class A3C(RolloutAgent[ActorCritic]):
         keep_loss_scale_same: Scale a rollout of n < t_max steps by t_max / n.
         normalize_grad_by_t_max: Divide a rollout's loss by its length.
         use_average_reward: Has no effect, as in PFRL.
-        act_deterministically: In evaluation, take the likeliest action.
+        act_deterministically: In evaluation, take the likeliest action, or draw one. None: the
+            way that evaluations find to score higher.
         max_grad_norm: Clip the gradient to this L2 norm.
         recurrent: The model takes and returns a state, as `RecurrentSequential` does.
         average_entropy_decay, average_value_decay: Per step, for the statistics.
@@ -65,7 +68,7 @@ class A3C(RolloutAgent[ActorCritic]):
         keep_loss_scale_same: bool = False,
         normalize_grad_by_t_max: bool = False,
         use_average_reward: bool = False,
-        act_deterministically: bool = False,
+        act_deterministically: bool | None = False,
         max_grad_norm: float | None = None,
         recurrent: bool = False,
         average_entropy_decay: float = 0.999,

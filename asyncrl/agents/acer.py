@@ -21,11 +21,13 @@ from asyncrl.replay_buffers import EpisodicReplayBuffer
 from asyncrl.replay_buffers.episode import EpisodeWriter, Window
 from asyncrl.replay_buffers.rollout import Rollout
 from asyncrl.trees import copied, is_finite
+from asyncrl.typed import typed
 from asyncrl.utils.batch import batch_states, identity
 
 __all__ = ["ACER", "ACERContinuousActionHead", "ACERDiscreteActionHead"]
 
 
+@typed
 class ACER(RolloutAgent[AcerBackend]):
     """Learn from each rollout, store it, and then learn from `n_times_replay` stored ones.
 
@@ -78,7 +80,7 @@ class ACER(RolloutAgent[AcerBackend]):
         n_times_replay: int = 8,
         replay_start_size: int = 10**4,
         normalize_loss_by_steps: bool = True,
-        act_deterministically: bool = False,
+        act_deterministically: bool | None = False,
         max_grad_norm: float | None = None,
         recurrent: bool = False,
         use_Q_opc: bool = False,

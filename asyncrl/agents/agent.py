@@ -45,12 +45,20 @@ class Agent(abc.ABC):
         training: False inside `eval_mode`.
         process_idx: The worker that this copy runs in.
         metadata: Any JSON-like facts to record with each save, such as the game.
+        act_deterministically: Whether evaluation takes the likeliest action. None: it tries
+            both ways, and notes the better in `found_deterministic`, which is saved.
+        defaulted, overridden: Names of settings that a resume always takes from its
+            checkpoint, and that it never does.
     """
 
     saved_attributes: tuple[str, ...] = ()
     hyperparameters: tuple[str, ...] = ()
     training = True
     process_idx = 0
+    act_deterministically: bool | None = False
+    found_deterministic: bool | None = None
+    defaulted: frozenset[str] = frozenset()
+    overridden: frozenset[str] = frozenset()
     _model_copies: tuple[str, ...] = ()  # Saved attributes that start as copies of `model`.
     _optional_parts: tuple[str, ...] = ()  # Those that a save may lack.
     _global_step = _env_index = 0  # Set by the trainer before each act.
@@ -59,7 +67,8 @@ class Agent(abc.ABC):
     _figures = Figures()  # The trainer gives each worker's agent its own.
     _figure_names: tuple[str, ...] = ()  # What the agent adds to them.
     _moves = Moves.TO_SHARED
-    _dropped = _dropped_in_a_row = 0
+    updates_made = updates_dropped = _dropped_in_a_row = 0  # In this process.
+    last_problem: str | None = None  # What was not finite in the last update that was dropped.
     _network_spec: Mapping[str, Any] | None = None  # Set where asyncrl builds the network.
 
     @abc.abstractmethod
@@ -84,6 +93,13 @@ class Agent(abc.ABC):
     @property
     def metadata(self) -> dict[str, Any]:
         return vars(self).setdefault("_metadata", {})
+
+    @property
+    def deterministic(self) -> bool:
+        """Whether evaluation takes the likeliest action now."""
+        if self.act_deterministically is None:
+            return self.found_deterministic is not False
+        return self.act_deterministically
 
     @property
     def last_step(self) -> LastStep | None:
@@ -128,6 +144,7 @@ class Agent(abc.ABC):
         parts = {name: part for name, part in self._parts().items() if name not in lacking}
         load_parts(parts, folder, absent if weights_only or not manifest else [])
         self.metadata.update({**manifest.get("metadata", {}), **self.metadata})
+        self.found_deterministic = saved_agent.was_deterministic(manifest)
         self._forget_rollout()
         _logger.info("Loaded %s", folder)
 
@@ -149,18 +166,20 @@ class Agent(abc.ABC):
     def _note_update(self, problem: str | None) -> None:
         """Report an update that was dropped for a non-finite `problem`, and stop if all are."""
         if problem is None:
+            self.updates_made += 1
             self._dropped_in_a_row = 0
             return
-        self._dropped += 1
+        self.last_problem = problem
+        self.updates_dropped += 1
         self._dropped_in_a_row += 1
         if self._dropped_in_a_row >= MOST_DROPPED_IN_A_ROW:
             raise FloatingPointError(
                 f"{self._dropped_in_a_row} updates in a row were dropped for a non-finite "
                 f"{problem}. The weights are intact; mend its source, then resume."
             )
-        if self._dropped.bit_count() == 1:  # The 1st, 2nd, 4th and so on.
+        if self.updates_dropped.bit_count() == 1:  # The 1st, 2nd, 4th and so on.
             _logger.warning(
-                "Dropped an update for a non-finite %s (%d so far).", problem, self._dropped
+                "Dropped an update for a non-finite %s (%d so far).", problem, self.updates_dropped
             )
 
     def _manifest(self) -> dict[str, Any]:
@@ -171,6 +190,7 @@ class Agent(abc.ABC):
             "step": None,
             "score": None,
             "settings": {name: getattr(self, name) for name in self.hyperparameters},
+            "deterministic": self.found_deterministic,
             "spaces": None,
             "network": self._network_spec,
             "metadata": self.metadata,

@@ -17,6 +17,7 @@ from asyncrl.checks import real_number, whole_number
 from asyncrl.masks import Legal, best_legal, random_legal
 from asyncrl.network.q_learning import CompiledQ, EagerQ, QBackend
 from asyncrl.trees import copied
+from asyncrl.typed import typed
 from asyncrl.utils.batch import batch_states, identity
 
 __all__ = ["AsyncQ", "NStepQ", "OneStepQ", "OneStepSarsa"]
@@ -24,6 +25,7 @@ __all__ = ["AsyncQ", "NStepQ", "OneStepQ", "OneStepSarsa"]
 _STATISTICS_DECAY = 0.999
 
 
+@typed
 class AsyncQ(RolloutAgent[QBackend]):
     """Act epsilon-greedily for up to `t_max` steps, then move their Q values toward targets.
 

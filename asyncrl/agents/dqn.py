@@ -33,6 +33,7 @@ from asyncrl.replay_buffers import (
 )
 from asyncrl.storage.folders import PathLike
 from asyncrl.trees import copied
+from asyncrl.typed import typed
 from asyncrl.utils.batch import batch_states, identity
 
 __all__ = ["DQN", "CategoricalDQN", "CategoricalDoubleDQN", "DoubleDQN"]
@@ -41,6 +42,7 @@ __all__ = ["DQN", "CategoricalDQN", "CategoricalDoubleDQN", "DoubleDQN"]
 _BLIND = {kind.select_action for kind in (EpsilonGreedy, Greedy, AdditiveOU)}
 
 
+@typed
 class DQN(ReplayAgent):
     """Act with an explorer, store each step, and learn from batches of stored steps.
 

@@ -13,8 +13,10 @@ from asyncrl.checks import real_number, whole_number
 from asyncrl.replay_buffers import Demonstrations, ReplayBuffer
 from asyncrl.replay_buffers.episode import Episode
 from asyncrl.replay_buffers.layout import Layout
+from asyncrl.typed import typed
 
 
+@typed
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Imitation:
     """How a DQN learns from its demonstrations. The defaults are the paper's, but for the first.

@@ -20,6 +20,7 @@ from asyncrl.network.impala import CompiledImpala, EagerImpala, ImpalaBackend, L
 from asyncrl.replay_buffers.episode import EpisodeWriter
 from asyncrl.replay_buffers.rollout import Rollout
 from asyncrl.trees import is_finite
+from asyncrl.typed import typed
 from asyncrl.utils.batch import batch_states, identity
 
 __all__ = ["IMPALA"]
@@ -27,6 +28,7 @@ __all__ = ["IMPALA"]
 _DECAY = 0.999  # Per step, for the statistics.
 
 
+@typed
 class IMPALA(RolloutAgent[ImpalaBackend]):
     """Actors play rollouts on weights that lag, and one learner corrects for that by V-trace.
 
@@ -68,7 +70,7 @@ class IMPALA(RolloutAgent[ImpalaBackend]):
         max_grad_norm: float | None = None,
         phi: Callable[[Any], Any] = identity,
         recurrent: bool = False,
-        act_deterministically: bool = False,
+        act_deterministically: bool | None = False,
         batch_states: Callable[..., Any] = batch_states,
         gpu: int | None = None,
         backend: Literal["auto", "torch", "compiled"] = "auto",
@@ -78,7 +80,7 @@ class IMPALA(RolloutAgent[ImpalaBackend]):
         self.v_loss_coef = real_number("v_loss_coef", v_loss_coef)
         self.rho_bar, self.c_bar = real_number("rho_bar", rho_bar), real_number("c_bar", c_bar)
         self.trace_lambda = real_number("trace_lambda", trace_lambda, 0, 1)
-        self.act_deterministically, self.device = bool(act_deterministically), find_device(gpu)
+        self.act_deterministically, self.device = act_deterministically, find_device(gpu)
         self.average_entropy = self.average_value = 0.0
         super().__init__(
             model, optimizer, t_max, gamma, phi, max_grad_norm, recurrent, batch_states, backend

@@ -32,7 +32,6 @@ class RolloutAgent(Agent, Generic[_Backend]):
     A subclass gives `_act` and `_learn`, which use the backend in `_learner`.
     """
 
-    act_deterministically = False
     _gradient_sum: GradientSum | None = None  # Set in synchronous training.
     _learner: _Backend
     _rewards: list[float]
@@ -126,7 +125,7 @@ class RolloutAgent(Agent, Generic[_Backend]):
         return self.model
 
     def _play(self, obs: Any, legal: Legal) -> Any:
-        return self._backend().play(obs, self.act_deterministically, legal)
+        return self._backend().play(obs, self.deterministic, legal)
 
     def _begin_rollout(self) -> None:
         learner = self._take_backend()

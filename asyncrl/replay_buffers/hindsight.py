@@ -15,6 +15,7 @@ from asyncrl.errors import MisfitError
 from asyncrl.replay_buffers.episode import in_order
 from asyncrl.replay_buffers.uniform import ReplayBuffer, Step
 from asyncrl.trees import leaves, map_leaves
+from asyncrl.typed import typed
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _Judge = Callable[[Any, Any, Any], Any]
@@ -38,6 +39,7 @@ class Relabelled(NamedTuple):
     terminal: bool
 
 
+@typed
 class Hindsight:
     """When an episode ends, store each step again with goals that the episode did achieve.
 

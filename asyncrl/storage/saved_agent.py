@@ -103,6 +103,12 @@ def saved_metadata(dirname: PathLike) -> dict[str, Any]:
     return read_manifest(folder).get("metadata", {})
 
 
+def was_deterministic(manifest: Mapping[str, Any]) -> bool | None:
+    """Whether these weights were evaluated on their likeliest actions. None: it is not known."""
+    setting = manifest.get("settings", {}).get("act_deterministically")
+    return manifest.get("deterministic") if setting is None else bool(setting)
+
+
 def numbered_saves(outdir: Path) -> list[tuple[int, Path]]:
     """A run's `<step>_checkpoint`, `_except` and `_finish` folders, the latest step first."""
     matches = [(_LAST_SAVE.fullmatch(path.name), path) for path in outdir.glob("*_*")]

@@ -264,7 +264,7 @@ def test_a_nan_reaches_neither_the_weights_nor_the_replay(backend, spoilt, caplo
     assert f"non-finite {spoilt}" in caplog.text
     assert len(agent.replay_buffer) == 5
     play(agent, 50)
-    assert agent._dropped == 1
+    assert agent.updates_dropped == 1
 
 
 def test_a_replay_from_another_game_never_reaches_the_kernels():
@@ -293,7 +293,7 @@ def test_a_policy_may_mask_actions_with_minus_infinity():
     head.pi[0].register_forward_hook(lambda _, __, logits: logits - torch.tensor([0, 0, math.inf]))
     agent = make_acer(head, replay_buffer=EpisodicReplayBuffer(10))
     play(agent, 50)
-    assert not agent._dropped
+    assert not agent.updates_dropped
     assert agent.average_value > 0
 
 

@@ -268,7 +268,7 @@ def test_acer_on_pendulum_with_a_fixed_variance_and_the_trust_region(tmp_path):
     )
     hanging = torch.tensor([-1.0, 0, 0])
     assert abs(mean(hanging).item()) < 0.4
-    assert not agent._dropped
+    assert not agent.updates_dropped
     assert abs(agent.shared_average_model.pi(hanging).mean.item()) < 0.4
 
 

@@ -97,7 +97,7 @@ def test_a_nan_does_not_stay_in_the_memory_or_the_statistics(backend):
     agent = make_agent(model, recurrent=True, backend=backend)
     play(agent, 5, np.full(2, np.nan, np.float32))
     play(agent, 20)
-    assert agent._dropped == 1
+    assert agent.updates_dropped == 1
     assert model[0].count == 20
 
 
