@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import logging
 import operator
@@ -13,8 +14,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from asyncrl import masks
+from asyncrl import masks, normalized
 from asyncrl.errors import MisfitError
+from asyncrl.observations import observation_reader, space_seen_by
 
 _logger = logging.getLogger(__name__)
 _OLD_API = (
@@ -72,6 +74,15 @@ def seed_unless_seeded(env: Any, seed: int) -> int | None:
     # Gymnasium records the seed it was given, or 128 random bits if it was given none.
     given = getattr(getattr(env, "unwrapped", env), "_np_random_seed", None)
     return seed if given is None or given >= 2**64 else None
+
+
+def require_single(env: Any) -> None:
+    is_other_librarys = not isinstance(env, gym.Env) and hasattr(env, "step_async")
+    if isinstance(env, gym.vector.VectorEnv) or is_other_librarys:
+        raise MisfitError(
+            f"{type(env).__name__} is a vector env; pass a single env, as gymnasium.make gives. "
+            "The trainer makes many itself: set the workers and envs_per_worker."
+        )
 
 
 def action_converter(space: Any) -> Callable[[Any], Any] | None:
@@ -159,14 +170,22 @@ class Player:
 
     Attributes:
         obs, info: What the agent acts on next. Any `info["action_mask"]` is a checked `Legal`.
+        observation_space: The part of the env's that the agent reads. `obs` has its form.
         needs_reset: Whether the last step ended an episode.
+        has_masked: Whether the env has given an action mask.
     """
 
-    def __init__(self, env: Any, max_episode_len: int | None) -> None:
+    def __init__(self, env: Any, max_episode_len: int | None, agent: Any = None) -> None:
+        require_single(env)
         self.env, self._max_episode_len = env, max_episode_len
+        self.observation_space = space_seen_by(agent, getattr(env, "observation_space", None))
+        self._read = _reader_of(env, self.observation_space, agent)
+        has_fields = isinstance(self.observation_space, spaces.Dict)
+        self._shows_mask = has_fields and masks.KEY in self.observation_space.spaces
         self._space = getattr(env, "action_space", None)
         self._into_space = action_converter(self._space)
-        self._has_legal_actions = self._has_warned = False
+        self._ask_for_mask: Callable[[Any], masks.Legal] | None = None
+        self.has_masked = self._has_warned = False
         self.obs: Any = None
         self.info: dict[str, Any] = {}
         self.needs_reset = True
@@ -188,22 +207,28 @@ class Player:
             self._tally = None if "game_score" in start[1] else _tally_within(self.env)
             if self._tally:
                 self._tally.score = 0.0
-        self.obs, self.info = start
+        obs, self.info = start
+        self.obs = self._read(obs)
         self.needs_reset, self._episode_steps = False, 0
-        self._has_legal_actions = env_attribute(self.env, "legal_actions") is not None
+        self._ask_for_mask = masks.asker(self.env)
         self._read_mask()
 
     def step(self, action: Any) -> tuple[float, bool, bool, Game | None]:
         """Returns the reward, `done`, `reset`, and the game if this step finished one."""
         try:
             result = self.env.step(self._into_space(action) if self._into_space else action)
-            self.obs, reward, terminated, truncated, self.info = result
+            obs, reward, terminated, truncated, self.info = result
         except (TypeError, ValueError) as error:
             if _is_from_unpacking_a_step(error):
                 raise MisfitError(f"The env's step gave no five values. {_OLD_API}") from error
             raise
         if not hasattr(self.info, "get"):
             raise MisfitError(f"The env's step gave {self.info!r} as its info; return a dict.")
+        try:
+            self.obs = self._read(obs)
+        except MisfitError:
+            if not terminated:  # After a true end nothing is valued, so the last one stands in.
+                raise
         self._episode_steps += 1
         self._game_steps += 1
         try:
@@ -216,8 +241,8 @@ class Player:
             or self.info.get("needs_reset")
         )
         self.needs_reset = reset or bool(terminated)
-        if self._has_legal_actions or masks.KEY in self.info:
-            self._read_mask()
+        if self._ask_for_mask or self._shows_mask or masks.KEY in self.info:
+            self._read_mask(terminated)
         game = None
         if self.needs_reset and not game_goes_on(self.info):
             game = self.game_so_far(cut_off=not terminated)
@@ -230,19 +255,37 @@ class Player:
         is_told = isinstance(success, int | float | np.number | np.bool_)
         return Game(score, self._game_steps, cut_off, bool(success) if is_told else None)
 
-    def _read_mask(self) -> None:
-        read: Callable[[Any, Any], masks.Legal] = masks.from_mask
-        mask = self.info.get(masks.KEY)
-        if mask is None and self._has_legal_actions:
-            mask, read = env_attribute(self.env, "legal_actions"), masks.from_legal_actions
-        if mask is None:
+    def _read_mask(self, terminated: bool = False) -> None:
+        mask, ask = self.info.get(masks.KEY), self._ask_for_mask
+        if mask is None and self._shows_mask:
+            mask = self.obs[masks.KEY]
+        if mask is None and ask is None:
             return
         legal = None
-        if isinstance(self._space, spaces.Discrete | spaces.MultiDiscrete):
-            legal = read(mask, self._space)
-        elif not self._has_warned:
-            self._has_warned = True
-            _logger.warning("The env's action mask has no effect on actions of %s.", self._space)
+        if not isinstance(self._space, spaces.Discrete | spaces.MultiDiscrete):
+            if not self._has_warned:
+                self._has_warned = True
+                _logger.warning(
+                    "The env's action mask has no effect on actions of %s.", self._space
+                )
+        elif mask is not None:
+            legal = masks.from_mask(mask, self._space)
+        elif ask is not None:
+            try:
+                legal = ask(self._space)
+            except Exception:
+                if not terminated:  # Other trainers never ask a finished game.
+                    raise
+        self.has_masked |= legal is not None
         self.info = {**self.info, masks.KEY: legal}
         if not self.needs_reset:
             masks.legal_now(self.info)
+
+
+def _reader_of(env: Any, space: Any, agent: Any) -> Callable[[Any], Any]:
+    read = observation_reader(None if getattr(env, "checks_observations", False) else space)
+    wrappers = normalized.normalizing_wrappers(env)
+    if not (wrappers and getattr(agent, "metadata", {}).get(normalized.KEY)):
+        return read
+    normalized.remember_raw_observations()
+    return lambda obs: read(functools.reduce(normalized.raw_observation, wrappers, obs))

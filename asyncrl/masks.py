@@ -1,9 +1,11 @@
 """Which actions are legal: how an env says so, and how a policy is kept to them."""
 
+import functools
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from asyncrl.errors import MisfitError
 
 KEY = "action_mask"
+TRAINED_WITH = "trained_with_action_masks"  # In an agent's metadata.
 NEVER = -1e9  # A logit. Unlike -inf, it keeps the entropy's gradient finite.
 # [actions] or, for MultiDiscrete, [choices, the most actions of any]. None: all are legal.
 Legal = NDArray[np.bool_] | None
@@ -62,7 +65,28 @@ def best_legal(values: NDArray[Any], legal: Legal) -> int:
     return int(choices[values[choices].argmax()])
 
 
-def from_mask(mask: Any, space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> NDArray[np.bool_]:
+def asker(env: Any) -> Callable[[Any], Legal] | None:
+    """Asks the env for its mask over an action space, if it has an attribute for that."""
+    for name, read in [("action_masks", from_mask), ("legal_actions", from_legal_actions)]:
+        layer = env
+        while not hasattr(layer, name) and isinstance(layer, gym.Wrapper):
+            layer = layer.env
+        if getattr(layer, name, None) is not None:
+            return functools.partial(_ask, layer, name, read)
+    return None
+
+
+def _ask(env: Any, name: str, read: Callable[[Any, Any], Legal], space: Any) -> Legal:
+    value = getattr(env, name)
+    value = value() if callable(value) else value
+    return None if value is None else read(value, space)
+
+
+def in_observation(obs: Any) -> Any:
+    return obs.get(KEY) if isinstance(obs, dict) else None
+
+
+def from_mask(mask: Any, space: Any) -> NDArray[np.bool_]:
     """For MultiDiscrete it is a mask for each choice, or all of those end to end."""
     counts = [int(space.n)] if isinstance(space, spaces.Discrete) else space.nvec.ravel().tolist()
     try:
@@ -83,8 +107,7 @@ def from_mask(mask: Any, space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> 
 
 
 def from_legal_actions(value: Any, space: Any) -> NDArray[np.bool_]:
-    """From a collection of actions, a mask, or a method that gives either."""
-    value = value() if callable(value) else value
+    """From a collection of actions, or a mask."""
     if not isinstance(space, spaces.Discrete):
         return from_mask(value, space)
     items = np.array(list(value) if isinstance(value, set | frozenset) else value)

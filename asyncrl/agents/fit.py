@@ -35,12 +35,6 @@ def require_served(algorithm: str, action_space: gym.Space[Any]) -> None:
     raise MisfitError(f"{algorithm} cannot serve the action space {action_space}. {remedy}.")
 
 
-def check_observation(phi: Any, obs: Any) -> None:
-    """A default network's `phi` knows the space, so it can blame the env and not the model."""
-    if require_fit := getattr(phi, "_require_fit", None):
-        require_fit(obs)
-
-
 def run_once(run_model: Callable[[], Any]) -> Any:
     try:
         return run_model()

@@ -16,7 +16,7 @@ from asyncrl.agents.ape_x import StepSender, absorb
 from asyncrl.agents.dqn_handles import Flag, Handle
 from asyncrl.agents.dqn_progress import DUE, STEPS, UPDATES, LearnerPlan, Progress
 from asyncrl.agents.experience import Experience
-from asyncrl.agents.fit import check_dqn, check_explorer, check_observation, run_once
+from asyncrl.agents.fit import check_dqn, check_explorer, run_once
 from asyncrl.agents.history import Histories, following
 from asyncrl.agents.imitation import Imitation, Pretraining, fill, make_room
 from asyncrl.agents.rollout_agent import copy_of, find_normalization
@@ -342,7 +342,6 @@ class ReplayAgent(Agent):
         self.explorer._enter_actor(index, self._actors)
 
     def _check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
-        check_observation(self.phi, obs)
         value = run_once(lambda: evaluate(self, [self._first_state(obs)]))
         check_dqn(value, action_space, self._needs_distribution)
         check_explorer(self.explorer, action_space)

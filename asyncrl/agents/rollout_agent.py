@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from asyncrl.agents.agent import Agent
-from asyncrl.agents.fit import check_observation, run_once
+from asyncrl.agents.fit import run_once
 from asyncrl.checks import real_number, whole_number
 from asyncrl.masks import Legal, legal_next, legal_now
 from asyncrl.network.backend import Backend, run_sequence
@@ -205,7 +205,6 @@ class RolloutAgent(Agent, Generic[_Backend]):
                 return run_sequence(self.model, batch, None, 1)[0]
             return self.model(batch)
 
-        check_observation(self.phi, obs)
         with self.eval_mode(), torch.no_grad():
             self._check_output(run_once(run_model), action_space)
 

@@ -56,9 +56,7 @@ def load_parts(parts: Mapping[str, Any], folder: Path, like_model: Sequence[str]
         if not all_finite(state):
             raise ValueError(f"{path} holds NaN or infinity. Load an earlier save.")
         try:
-            if isinstance(parts[name], torch.nn.Module):
-                _check_shapes(parts[name].state_dict(), state)
-            rehearsal[name].load_state_dict(copy.deepcopy(state))
+            _load_or_explain(rehearsal[name], copy.deepcopy(state))
         except Exception as error:
             cause = " ".join(str(error).split())
             raise MisfitError(
@@ -74,6 +72,15 @@ def _read_weights(path: Path) -> dict[str, Any]:
         return safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise ValueError(f"Cannot read {path}: {error}. Load another save.") from error
+
+
+def _load_or_explain(part: Any, state: Mapping[str, Any]) -> None:
+    try:
+        part.load_state_dict(state)
+    except RuntimeError:
+        if isinstance(part, torch.nn.Module):  # Not before, since a module may fill in a key.
+            _check_shapes(part.state_dict(), state)
+        raise
 
 
 def _check_shapes(own: Mapping[str, Any], saved: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ def run_eval(args: argparse.Namespace) -> None:
     learner = load_trained(args)
     count = args.episodes or (_ATARI_GAMES if learner._is_atari else _GAMES)
     with learner._require_env()(test=True) as env:
-        player = start_playing(env, args.seed)
+        player = start_playing(env, learner.agent, args.seed)
         games = play_games(player, learner.agent, None, count, keep_going=lambda: True)
     stats = summarise(games)
     reach = student_quantile(count - 1) * stats["stdev"] / count**0.5 if count > 1 else math.nan

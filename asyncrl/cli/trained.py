@@ -27,8 +27,8 @@ def load_trained(args: argparse.Namespace) -> Learner:
     return learner
 
 
-def start_playing(env: Any, seed: int | None) -> Player:
+def start_playing(env: Any, agent: Any, seed: int | None) -> Player:
     set_random_seed(seed or 0)
-    player = Player(env, max_episode_len=None)
+    player = Player(env, max_episode_len=None, agent=agent)
     player.reset(derive_seed(_TEST_GAMES, seed or 0))
     return player

@@ -24,7 +24,7 @@ def run_watch(args: argparse.Namespace) -> None:
             else Window(fps, "add --video out.mp4")
         )
         with contextlib.closing(screen), contextlib.suppress(ClosedError):
-            player = start_playing(env, args.seed)
+            player = start_playing(env, agent, args.seed)
             screen.show(env, "Game 1")
             for step in itertools.count(1):
                 reward, done, reset, game = player.step(agent.act(player.obs, player.info))

@@ -9,6 +9,7 @@ from asyncrl.agents import Agent
 from asyncrl.checks import whole_number
 from asyncrl.episodes import Player, action_converter, info_optional, seed_unless_seeded
 from asyncrl.masks import KEY
+from asyncrl.observations import numeric_part, observation_reader
 from asyncrl.replay_buffers import Demonstrations
 from asyncrl.storage.folders import PathLike, check_writable
 from asyncrl.trees import copied
@@ -36,7 +37,7 @@ def record_demonstrations(
         raise TypeError(f"policy is {policy!r}; pass an agent, or a function of the observation.")
     if filename is not None:
         require_new_file(filename)
-    player, recorded = Player(env, max_episode_len), Demonstrations()
+    player, recorded = Player(env, max_episode_len, policy), Demonstrations()
     seed = seed_unless_seeded(env, derive_seed(last_seed()))
     try:
         with policy.eval_mode() if isinstance(policy, Agent) else contextlib.nullcontext():
@@ -59,18 +60,25 @@ def _record_episode(player: Player, policy: Any, recorded: Demonstrations) -> No
     is_agent = isinstance(policy, Agent)
     act = info_optional(policy.act) if is_agent else _as_act(policy, player.env.action_space)
     into_space = action_converter(player.env.action_space) or copied
-    first, mask, steps, done = copied(player.obs), player.info.get(KEY), [], False
+    keep = _as_stored(player.observation_space)
+    first, mask, steps, done = keep(player.obs), player.info.get(KEY), [], False
     try:
         while not player.needs_reset:
             action = act(player.obs, player.info)
             reward, done, reset, _ = player.step(action)
-            steps.append((into_space(action), reward, copied(player.obs), player.info.get(KEY)))
+            steps.append((into_space(action), reward, keep(player.obs), player.info.get(KEY)))
             if is_agent:
                 info_optional(policy.observe)(player.obs, reward, done, reset, player.info)
     finally:
         if steps:
             actions, rewards, observations, masks = zip(*steps, strict=True)
             recorded.add_episode([first, *observations], actions, rewards, done, [mask, *masks])
+
+
+def _as_stored(space: Any) -> Callable[[Any], Any]:
+    """Replay holds only numbers."""
+    read = observation_reader(numeric_part(space))
+    return lambda obs: copied(read(obs))
 
 
 def _as_act(policy: Callable[..., Any], space: Any) -> Callable[[Any, Any], Any]:

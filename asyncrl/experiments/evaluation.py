@@ -34,7 +34,7 @@ def eval_performance(
     n_steps, n_episodes = check_length("n_steps", n_steps, "n_episodes", n_episodes)
     if max_episode_len is not None:
         max_episode_len = whole_number("max_episode_len", max_episode_len)
-    player = Player(env, max_episode_len)
+    player = Player(env, max_episode_len, agent)
     player.reset(seed_unless_seeded(env, derive_seed(last_seed())))
     games = play_games(player, agent, n_steps, n_episodes, keep_going=lambda: True)
     for number, game in enumerate(games, 1):

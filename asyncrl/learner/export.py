@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical
 
 from asyncrl.agents import DQN
+from asyncrl.masks import TRAINED_WITH
 from asyncrl.network.q_inputs import as_action_value
 from asyncrl.presets.features import Features
 from asyncrl.replay_buffers.episode import stack_axis
@@ -21,20 +22,32 @@ _ROWS = 2  # Of the example. Torch would take a batch of one for a fixed size.
 def export_policy(agent: Any, observations: Any, actions: Any, with_mask: bool) -> Any:
     if agent.recurrent and isinstance(agent, DQN):
         raise ValueError("A DQN with memory cannot be exported; use save and predict.")
-    if with_mask and not isinstance(actions, spaces.Discrete):
-        raise ValueError(f"Only Discrete actions export with a mask, not {actions}.")
+    if with_mask and not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
+        raise ValueError(f"Only Discrete and MultiDiscrete actions take a mask, not {actions}.")
+    if not with_mask and agent.metadata.get(TRAINED_WITH):
+        raise ValueError(
+            "The agent trained with action masks, so it never learned to avoid illegal actions. "
+            "Export it with action_mask=True."
+        )
     policy = _Policy(agent.model, observations, actions, agent.recurrent)
-    sample = copy.deepcopy(observations).sample()
-    inputs = {"obs": map_leaves(lambda x: torch.from_numpy(np.array([x] * _ROWS)), sample)}
+    inputs = {"obs": _example(observations)}
     for layer in agent.model.modules():
         if isinstance(layer, nn.LSTM):
             inputs["state"] = torch.zeros(_ROWS, 2, layer.hidden_size)
     if with_mask:
-        inputs["action_mask"] = torch.ones(_ROWS, int(actions.n), dtype=torch.bool)
+        inputs["action_mask"] = torch.ones(_ROWS, spaces.flatdim(actions), dtype=torch.bool)
     batch = torch.export.Dim("batch")
     shapes = map_leaves(lambda _: {0: batch}, inputs)
     obs = inputs.pop("obs")
     return torch.export.export(policy, (obs,), inputs, dynamic_shapes=shapes)
+
+
+def _example(space: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _example(child) for key, child in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_example, space))
+    return torch.from_numpy(np.zeros((_ROWS, *space.shape), space.dtype))
 
 
 class _Policy(nn.Module):
@@ -85,6 +98,10 @@ class _Policy(nn.Module):
             scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
             return scores.argmax(1) + self.start
         if isinstance(space, spaces.MultiDiscrete):
+            if mask is not None:  # The choices' masks come end to end.
+                rows = mask.split(space.nvec.ravel().tolist(), dim=1)
+                padded = [nn.functional.pad(x, (0, scores.shape[2] - x.shape[1])) for x in rows]
+                scores = scores.masked_fill(~torch.stack(padded, dim=1), -torch.inf)
             return scores.argmax(2).unflatten(1, space.shape) + self.start
         scores, dtype = scores.unflatten(1, space.shape), self._dtype
         if isinstance(space, spaces.MultiBinary):

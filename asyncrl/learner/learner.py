@@ -23,6 +23,8 @@ from asyncrl.learner.export import export_policy
 from asyncrl.learner.policy_file import PolicyFile, Spaces, read_policy, write_policy
 from asyncrl.learner.predictor import Predictor
 from asyncrl.learner.stored_settings import find_run, plain, with_settings
+from asyncrl.normalized import gathers_statistics
+from asyncrl.observations import numeric_part
 from asyncrl.storage.folders import PathLike, replace_files
 from asyncrl.storage.saved_agent import numbered_saves
 from asyncrl.utils import set_random_seed
@@ -235,8 +237,11 @@ class Learner:
         set_random_seed(config.get("seed", 0))
         self._adopt_env(maker := self._find_env())
         with maker() as first:
-            self._spaces = Spaces(first.observation_space, first.action_space)
+            self._spaces = Spaces(numeric_part(first.observation_space), first.action_space)
             self._is_atari = maker.is_atari
+            is_new = to_train and not (self._outdir and holds_run(self._outdir))
+            if is_new and gathers_statistics(first):  # The model keeps them, so they are saved.
+                settings.setdefault("normalize", True)
             self._build(first, settings)
 
     def _build(self, env: Any, settings: Mapping[str, Any]) -> None:
@@ -279,6 +284,7 @@ class Learner:
         try:
             for name in ("model", *self.agent._model_copies):
                 getattr(self.agent, name).load_state_dict(weights)
+            self.agent._forget_rollout()
         except RuntimeError as error:
             cause = " ".join(str(error).split())[:200]
             raise ValueError(

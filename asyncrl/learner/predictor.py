@@ -9,13 +9,25 @@ import torch
 from gymnasium import spaces
 from torch.distributions import Categorical, Distribution
 
+from asyncrl import normalized
 from asyncrl.agents import DQN
 from asyncrl.agents.history import following
 from asyncrl.episodes import action_converter
-from asyncrl.masks import KEY, NEVER, Legal, from_mask, legal_now, stacked
+from asyncrl.masks import (
+    KEY,
+    NEVER,
+    TRAINED_WITH,
+    Legal,
+    from_mask,
+    in_observation,
+    legal_now,
+    stacked,
+)
 from asyncrl.network.backend import restrict, run_sequence
 from asyncrl.network.dqn import greedy_action
 from asyncrl.network.q_inputs import as_action_value, evaluate, evaluating, unbatch
+from asyncrl.nn import RunningNormalization
+from asyncrl.observations import observation_reader
 from asyncrl.trees import map_leaves
 
 _CPU = torch.device("cpu")
@@ -27,6 +39,8 @@ class Predictor:
     def __init__(self, agent: Any, observations: Any, actions: Any) -> None:
         self._agent, self._observations, self._actions = agent, observations, actions
         self._memories: list[Any] = []
+        if any(isinstance(x, RunningNormalization) for x in agent.model.modules()):
+            normalized.remember_raw_observations()
 
     def predict(self, obs: Any, deterministic: bool, mask: Any, starts: Any) -> Any:
         rows, is_batch = self._rows(obs)
@@ -79,6 +93,13 @@ class Predictor:
             return run_sequence(agent.model, agent.batch_states([obs], _CPU, agent.phi), memory, 1)
 
     def _rows(self, obs: Any) -> tuple[list[Any], bool]:
+        """The observations as training gave them to the agent, and whether they are a batch."""
+        rows, is_batch = self._split(obs)
+        if self._agent.metadata.get(normalized.KEY):
+            rows = list(map(normalized.raw_if_normalized, rows))
+        return list(map(observation_reader(self._observations), rows)), is_batch
+
+    def _split(self, obs: Any) -> tuple[list[Any], bool]:
         """A batch is a list of observations, or one whose arrays have a first axis more."""
         space = self._observations
         if _fits(obs, space):
@@ -96,9 +117,17 @@ class Predictor:
         )
 
     def _masks(self, mask: Any, rows: list[Any], is_batch: bool) -> list[Legal]:
+        takes_masks = isinstance(self._actions, spaces.Discrete | spaces.MultiDiscrete)
+        if mask is None and takes_masks and self._agent.metadata.get(TRAINED_WITH):
+            mask, is_batch = list(map(in_observation, rows)), True
+            if mask[0] is None:
+                raise ValueError(
+                    "The agent trained with action masks, so it never learned to avoid illegal "
+                    "actions. Pass action_mask=info['action_mask'], or the env's action_masks()."
+                )
         if mask is None:
             return [None] * len(rows)
-        if not isinstance(self._actions, spaces.Discrete | spaces.MultiDiscrete):
+        if not takes_masks:
             raise ValueError(f"action_mask cannot limit actions of {self._actions}; leave it out.")
         masks = list(mask) if is_batch else [mask]
         if len(masks) != len(rows):
@@ -146,6 +175,8 @@ def _fits(obs: Any, space: Any) -> bool:
         is_dict = isinstance(obs, Mapping) and space.keys() <= obs.keys()
         return is_dict and all(_fits(obs[key], child) for key, child in space.items())
     if isinstance(space, spaces.Tuple):
+        if not len(space):  # It stands for a field that is left out.
+            return True
         return isinstance(obs, tuple) and len(obs) == len(space) and all(map(_fits, obs, space))
     try:
         array = np.asarray(obs)
@@ -155,8 +186,6 @@ def _fits(obs: Any, space: Any) -> bool:
         return False
     if isinstance(space, spaces.Box):
         return bool(np.isfinite(array).all())
-    return (
-        array.dtype.kind != "f"
-        and bool((array == (cast := array.astype(space.dtype))).all())
-        and space.contains(cast)
-    )
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(space.dtype)
+    return bool((array == cast).all()) and space.contains(cast)

@@ -11,6 +11,7 @@ from asyncrl import masks
 from asyncrl.episodes import Game, action_converter
 from asyncrl.errors import MisfitError
 from asyncrl.multiagent.spaces import LAST_ACTIONS, OBSERVATION, PlayerSpaces, split_mask
+from asyncrl.observations import observation_reader
 from asyncrl.trees import copied
 
 _logger = logging.getLogger("asyncrl.multiagent")
@@ -52,6 +53,7 @@ class Match:
         self._env, self._spaces = env, spaces
         self._see_last_actions, self._max_episode_len = see_last_actions, max_episode_len
         self._converters = {x: action_converter(spaces[x].action_space) for x in spaces}
+        self._readers = {x: observation_reader(spaces[x].observation_space) for x in spaces}
         self._has_warned = False
 
     def reset(self, seed: int | None) -> None:
@@ -66,7 +68,7 @@ class Match:
             for player, x in self._spaces.items()
             if self._see_last_actions
         }
-        self._show(observations, infos)
+        self._show(observations, infos, ended={})
         present = self._present()
         if not present:
             raise MisfitError("env.agents is empty after reset; list the players who start there.")
@@ -83,7 +85,7 @@ class Match:
         names = "observations", "rewards", "terminations", "truncations", "infos"
         observations, rewards, ended, cut, infos = _dicts("step", self._env.step(moves), *names)
         self._steps += 1
-        self._show(observations, infos)
+        self._show(observations, infos, ended)
         staying = [x for x in self._present() if not (ended.get(x) or cut.get(x))]
         at_limit = self._steps == self._max_episode_len
         self.is_over = at_limit or not staying
@@ -117,7 +119,9 @@ class Match:
             raise MisfitError(f"{strangers[0]!r} is in env.agents; add it to possible_agents.")
         return present
 
-    def _show(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> None:
+    def _show(
+        self, observations: Mapping[Any, Any], infos: Mapping[Any, Any], ended: Mapping[Any, Any]
+    ) -> None:
         for player in self._spaces:
             if player not in observations:
                 continue
@@ -128,6 +132,12 @@ class Match:
             if self._see_last_actions:
                 others = [x for other, x in self._last_actions.items() if other != player]
                 obs = {OBSERVATION: obs, LAST_ACTIONS: np.concatenate(others)}
+            try:
+                obs = self._readers[player](obs)
+            except MisfitError as error:
+                if not (ended.get(player) and player in self._latest):
+                    raise MisfitError(f"Player {player!r}: {error}") from error
+                obs = self._latest[player].obs  # After a true end nothing is valued.
             # The player may wait for some steps, in which the env writes into the same array.
             self._latest[player] = Turn(copied(obs), info)
 

@@ -13,6 +13,7 @@ from asyncrl.agents import DQN, Agent
 from asyncrl.agents.rollout_agent import RolloutAgent
 from asyncrl.experiments.store.replay_files import check_room, check_storable, require_room
 from asyncrl.multiagent.spaces import PlayerSpaces
+from asyncrl.observations import space_seen_by
 from asyncrl.replay_buffers import PrioritizedReplayBuffer
 
 Recipe = str | Agent | Callable[[PlayerSpaces], Agent]
@@ -48,6 +49,7 @@ def check_trainable(
     member: Agent, spaces: PlayerSpaces, players: int, workers: int, steps: int
 ) -> None:
     """Raise ValueError if `member` cannot learn in such a run, for so many `players`."""
+    spaces = spaces._replace(observation_space=space_seen_by(member, spaces.observation_space))
     obs = copy.deepcopy(spaces.observation_space).sample()
     if (buffer := member._replay()) is not None:
         check_storable(obs, spaces.observation_space)

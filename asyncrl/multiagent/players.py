@@ -17,6 +17,7 @@ from asyncrl.multiagent.members import fit, twin_of
 from asyncrl.multiagent.names import labels_of
 from asyncrl.multiagent.spaces import PlayerSpaces
 from asyncrl.multiagent.table import OUTCOMES, Leg, Situation, TableActions
+from asyncrl.observations import describe_left_out, space_seen_by
 from asyncrl.storage import saved_agent
 from asyncrl.storage.folders import PathLike
 from asyncrl.utils.seeds import derive_seed
@@ -117,6 +118,15 @@ class Players(Agent):
     def _legs(self, test: bool) -> Sequence[Leg]:
         return [Leg(scored=list(self.spaces))]
 
+    def _seen_spaces(self) -> dict[Hashable, PlayerSpaces]:
+        """Without the fields that a player's agent leaves out."""
+        return {
+            player: x._replace(
+                observation_space=space_seen_by(self._seats[player], x.observation_space)
+            )
+            for player, x in self.spaces.items()
+        }
+
     def _take_seats(self) -> None:
         """Give each player an agent to act through: a member, or for its teammates a twin."""
         self._seats = {
@@ -183,6 +193,9 @@ class Players(Agent):
             with self._blaming(name):
                 if note := member._prepare_for_workers(share, synchronous):
                     notes.append(f"{self._member_labels[name]}: {note}")
+            whole = self.spaces[self._played_by[name][0]].observation_space
+            if note := describe_left_out(whole, space_seen_by(member, whole)):
+                notes.append(f"{self._member_labels[name]}: {note}")
         self._take_seats()
         return "\n".join(notes)
 
@@ -196,7 +209,7 @@ class Players(Agent):
         if not isinstance(action_space, TableActions):
             raise MisfitError(f"{type(self).__name__} trains with multiagent.train_async; use it.")
         for name, players in self._played_by.items():
-            spaces = self.spaces[players[0]]
+            spaces = self._seen_spaces()[players[0]]
             shown = [obs.shown[player] for player in players if player in obs.shown]
             first = shown[0] if shown else copy.deepcopy(spaces.observation_space).sample()
             with self._blaming(name):

@@ -45,6 +45,8 @@ class Table(gym.Env[Situation, dict[Hashable, Any]]):
         finished: If `test`, each scored player's games since the last `get_statistics`.
     """
 
+    checks_observations = True  # Player by player, in the match.
+
     def __init__(
         self,
         env: Any,
@@ -57,7 +59,7 @@ class Table(gym.Env[Situation, dict[Hashable, Any]]):
         _require_same(spaces, players.spaces)
         self.parallel_env, self._legs, self._test = env, legs, test
         self._spaces, self._labels = players.spaces, players._labels
-        self._match = Match(env, players.spaces, players.see_last_actions, max_episode_len)
+        self._match = Match(env, players._seen_spaces(), players.see_last_actions, max_episode_len)
         self._expects_zero_sum = players._is_zero_sum
         self.finished: dict[Hashable, list[Game]] = {player: [] for player in spaces}
         by_label = {self._labels[player]: x for player, x in spaces.items()}

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
 from torch.nn.functional import softplus
 
+from asyncrl.bounds import Bounds
 from asyncrl.checks import real_number
-
-_NO_BOUND = 1e9  # Some envs give the largest float in place of infinity.
+from asyncrl.nn.constants import HeadWithConstants
 
 
 class GaussianHeadWithStateIndependentCovariance(nn.Module):
@@ -52,24 +52,27 @@ class GaussianHeadWithDiagonalCovariance(nn.Module):
         return _gaussian(mean, self.var_func(var_input).sqrt())
 
 
-class BoundedGaussianHead(nn.Module):
+class BoundedGaussianHead(HeadWithConstants):
     """[B, 2 D] to a distribution whose mean stays within an action space's bounds.
 
     Beyond them all actions are clipped alike, so a mean that strayed there would stop learning.
     In units of half the range, the mean is tanh(first half), and the variance is
-    softplus(second half) + `min_variance`. An unbounded dimension has no tanh, and a unit of 1.
+    softplus(second half) + `min_variance`. A dimension that lacks a bound has no tanh and a unit
+    of 1, and starts at least 1 inside any bound that it has.
     """
 
     constants: Tensor  # [4, D]: the centre, the unit, 1 where tanh applies, and min_variance
 
     def __init__(self, low: ArrayLike, high: ArrayLike, min_variance: float = 1e-3) -> None:
         super().__init__()
-        lows, highs = (np.asarray(x, np.float64).ravel() for x in (low, high))
-        bounded = (lows < highs) & (np.maximum(abs(lows), abs(highs)) < _NO_BOUND)
-        lows, highs = np.where(bounded, lows, -1), np.where(bounded, highs, 1)
-        floor = np.full_like(lows, real_number("min_variance", min_variance))
-        rows = np.array([(lows + highs) / 2, (highs - lows) / 2, bounded, floor], np.float32)
-        self.register_buffer("constants", torch.from_numpy(rows), persistent=False)
+        bounds = Bounds.of(low, high)
+        squashed = bounds.on_both_sides & (bounds.span > 0)
+        unit = np.where(squashed, bounds.span / 2, 1)
+        floor = np.full_like(unit, real_number("min_variance", min_variance))
+        self._set_constants(
+            [bounds.centre, unit, squashed, floor],
+            if_not_saved=[bounds.centre * squashed, unit, squashed, floor],
+        )
 
     def forward(self, mean_and_var: Tensor) -> Distribution:
         centre, unit, bounded, floor = self.constants

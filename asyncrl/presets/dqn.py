@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from asyncrl import explorers
+from asyncrl.bounds import Bounds
 from asyncrl.checks import one_of, real_number, whole_number
 from asyncrl.replay_buffers import Hindsight, PrioritizedReplayBuffer, ReplayBuffer
 
@@ -65,9 +66,7 @@ class DqnOptions:
 
     def _explorer(self, actions: Any) -> explorers.Explorer:
         if isinstance(actions, gym.spaces.Box):
-            span = np.where(
-                actions.bounded_below & actions.bounded_above, actions.high - actions.low, 2
-            )
+            span = Bounds.of(actions.low, actions.high).span.astype(np.float32)
             return explorers.AdditiveOU(sigma=_NOISE_OF_RANGE * span)
         epsilons = self.start_epsilon, self.final_epsilon, self.final_exploration_steps
         return explorers.LinearDecayEpsilonGreedy(*epsilons, gym.spaces.Discrete(actions.n).sample)

@@ -1,9 +1,7 @@
 """From any observation to a network's input: images with channels first, and one vector."""
 
 import functools
-import math
 import operator
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -11,10 +9,10 @@ import numpy as np
 from gymnasium import spaces
 
 from asyncrl.errors import MisfitError
+from asyncrl.observations import NUMERIC, fields
 from asyncrl.replay_buffers.episode import stack_axis
 
 _SMALLEST_SIDE, _SMALLEST_GREY_SIDE = 3, 16
-_FLAT = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
 class Field(NamedTuple):
@@ -30,15 +28,24 @@ class Field(NamedTuple):
 class Features:
     """A `phi`. It gives the images and then the vector: as a tuple, unless there is only one.
 
+    Fields that are no arrays of numbers, such as text, are left out.
+
     Attributes:
         images: The fields that are images.
         vector_size: The length of all other fields together, with discrete ones one-hot.
     """
 
+    reads_only_numbers = True
+
     def __init__(self, space: gym.Space[Any]) -> None:
-        fields = list(_fields(space, ()))
-        self.images = [field for field in fields if _is_image(field.space)]
-        self._others = [field for field in fields if not _is_image(field.space)]
+        numeric = [Field(path, x) for path, x in fields(space) if isinstance(x, NUMERIC)]
+        if not numeric and any(fields(space)):
+            raise MisfitError(
+                f"No default network reads the observation space {space}. Convert it with "
+                "gymnasium.wrappers.TransformObservation, or give an agent your own model and phi."
+            )
+        self.images = [field for field in numeric if _is_image(field.space)]
+        self._others = [field for field in numeric if not _is_image(field.space)]
         self.vector_size = sum(spaces.flatdim(field.space) for field in self._others)
         self._is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
         if not self.images and not self.vector_size:
@@ -52,24 +59,6 @@ class Features:
             flat: Any = [spaces.flatten(field.space, field.pick(obs)) for field in self._others]
             parts.append(np.concatenate(flat, dtype=np.float32))
         return parts[0] if len(parts) == 1 else tuple(parts)
-
-    def _require_fit(self, obs: Any) -> None:
-        """Raise MisfitError if the env's observation is not what its space declares."""
-        for field in [*self.images, *self._others]:
-            name = "observation" + "".join(f"[{key!r}]" for key in field.path)
-            try:
-                shape = np.shape(field.pick(obs))
-            except (LookupError, TypeError, ValueError):
-                found = f"the keys {list(obs)}" if isinstance(obs, dict) else repr(obs)[:80]
-                raise MisfitError(
-                    f"The env's observation_space has {name}, but reset gave {found}. "
-                    "Make the two agree."
-                ) from None
-            if math.prod(shape) != math.prod(field.space.shape):
-                raise MisfitError(
-                    f"The env's {name} has shape {shape}, but its space is {field.space}. "
-                    "Make the two agree."
-                )
 
     def _of_batch(self, observations: Any) -> Any:
         """The same for a batch, field by field, which is far quicker than one at a time."""
@@ -100,20 +89,6 @@ def channels_first(image: Any) -> Any:
     if image.ndim == 4:  # A stack of images.
         return np.concatenate([channels_first(frame) for frame in image])
     return image[None] if image.ndim == 2 else np.moveaxis(image, stack_axis(image) or 0, 0)
-
-
-def _fields(space: gym.Space[Any], path: tuple[Any, ...]) -> Iterator[Field]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        for key, child in children:
-            yield from _fields(child, (*path, key))
-    elif isinstance(space, _FLAT):
-        yield Field(path, space)
-    else:
-        raise MisfitError(
-            f"No default network reads the observation space {space}. Convert it with "
-            "gymnasium.wrappers.TransformObservation, or give an agent your own model and phi."
-        )
 
 
 def _is_image(space: gym.Space[Any]) -> bool:

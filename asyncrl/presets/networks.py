@@ -43,7 +43,10 @@ class NetworkBuilder:
         self._width = features.vector_size
         if features.images:
             if normalize:
-                raise ValueError("normalize is for observations without images; leave it off.")
+                raise ValueError(
+                    "normalize is for observations without images; leave it off, and any "
+                    "NormalizeObservation wrapper too. The network scales pixels by their bound."
+                )
             self._read_images(features)
         elif normalize:
             self._body.append(RunningNormalization(self._width))
@@ -78,7 +81,7 @@ class NetworkBuilder:
             if dueling or c51:
                 raise ValueError(f"dueling and c51 are for Discrete actions, not {space}.")
             widths = [1, size, size, *[size * (size - 1) // 2] * (size > 1)]
-            head = q_functions.QuadraticHead(space, scale_mu=space.is_bounded())
+            head = q_functions.QuadraticHead(space)
             return self._model(*layers, Branched(*map(last, widths)), head)
         atoms = _ATOMS if c51 else 1
         layers.append(Branched(last(size * atoms), last(atoms)) if dueling else last(size * atoms))

@@ -2,15 +2,17 @@
 
 import dataclasses
 import math
-from typing import Self
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from asyncrl.bounds import Bounds
 from asyncrl.checks import real_number, whole_number
 from asyncrl.errors import MisfitError
+from asyncrl.nn.constants import HeadWithConstants
 from asyncrl.q_functions.action_value import DiscreteActionValue
 
 
@@ -95,35 +97,46 @@ class DistributionalHead(nn.Module):
         return DistributionalDiscreteActionValue(means, log_probs, self.z_values)
 
 
-class QuadraticHead(nn.Module):
+class QuadraticHead(HeadWithConstants):
     """A normalised advantage function (Gu et al. 2016), for Box actions of D numbers.
 
     It follows `Branched` layers for V [1], the best action [D], the logarithm of L's diagonal
     [D] and, if D > 1, the entries below that diagonal [D (D - 1) / 2].
 
     Args:
-        scale_mu: Squash the best action into the bounds with tanh.
+        scale_mu: Squash the best action into the bounds with tanh, where there are two. Any
+            other dimension only starts inside its bounds.
     """
 
     low: Tensor
     high: Tensor
+    constants: Tensor  # [3, D]: the best action is offset + span * sigmoid(2 x) + slope * x.
 
     def __init__(self, action_space: gym.spaces.Box, scale_mu: bool = True) -> None:
         super().__init__()
         if not isinstance(action_space, gym.spaces.Box):
             raise ValueError(f"action_space is {action_space}; a quadratic Q needs a Box.")
-        if scale_mu and not action_space.is_bounded():
-            raise ValueError(f"{action_space} has no bounds to scale to; pass scale_mu=False.")
         self.scale_mu, largest = scale_mu, np.finfo(np.float32).max
-        for name in ("low", "high"):
-            bound = getattr(action_space, name).astype(np.float32).ravel().clip(-largest, largest)
-            self.register_buffer(name, torch.from_numpy(bound), persistent=False)
+        ends = action_space.low, action_space.high
+        low, high = (x.astype(float).ravel().clip(-largest, largest) for x in ends)
+        for name, bound in [("low", low), ("high", high)]:
+            self.register_buffer(name, torch.tensor(bound, dtype=torch.float32), persistent=False)
+
+        def constants(squashed: Any, start: Any) -> list[Any]:
+            span = (self.high - self.low).clamp(max=float(largest)).numpy()
+            squashed = np.broadcast_to(squashed, low.shape)
+            return [np.where(squashed, low, start), span * squashed, ~squashed]
+
+        bounds = Bounds.of(*ends)
+        self._set_constants(
+            constants(bounds.on_both_sides & bool(scale_mu), bounds.centre),
+            if_not_saved=constants(bool(scale_mu) and action_space.is_bounded(), 0),
+        )
 
     def forward(self, branches: tuple[Tensor, ...]) -> QuadraticActionValue:
         v, mu, log_diagonal, *below = branches
-        low, high = self.low, self.high
-        if self.scale_mu:
-            mu = low + (high - low) * (2 * mu).sigmoid()  # The same as (1 + tanh(mu)) / 2.
+        low, high, (offset, span, slope) = self.low, self.high, self.constants
+        mu = offset + span * (2 * mu).sigmoid() + slope * mu  # The sigmoid is (1 + tanh(mu)) / 2.
         lower = log_diagonal.exp().diag_embed()
         if below:
             rows, columns = torch.tril_indices(len(low), len(low), -1)

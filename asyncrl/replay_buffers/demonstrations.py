@@ -10,6 +10,7 @@ import numpy as np
 from asyncrl.checks import import_extra
 from asyncrl.errors import MisfitError
 from asyncrl.masks import KEY, stacked
+from asyncrl.observations import numeric_part
 from asyncrl.replay_buffers.demonstration_fit import find_misfit
 from asyncrl.replay_buffers.episode import Episode, EpisodeWriter, in_order
 from asyncrl.replay_buffers.file import encode_episodes, read_episodes
@@ -93,7 +94,9 @@ class Demonstrations:
         if not self._episodes:
             raise MisfitError(f"There is no episode in {self._source}; record some.")
         for number, episode in enumerate(self._episodes):
-            if problem := find_misfit(episode, env.observation_space, env.action_space):
+            if problem := find_misfit(
+                episode, numeric_part(env.observation_space), env.action_space
+            ):
                 raise MisfitError(
                     f"Episode {number} of {self._source} does not fit the env: {problem}. "
                     "Record on the same env, with the same wrappers."

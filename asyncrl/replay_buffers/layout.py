@@ -29,6 +29,10 @@ def fits(array: NDArray[Any], dtype: str) -> bool:
         return bool((array.astype(dtype) == array).all())
 
 
+def _holds_as_much(stored: str, given: str) -> bool:
+    return np.dtype(stored).kind == "f" or np.dtype(given).kind != "f"
+
+
 class Field(NamedTuple):
     """One array of an observation, as `depth` frames of `frame_bytes` each."""
 
@@ -102,6 +106,16 @@ class Layout(NamedTuple):
 
     def to_json(self) -> str:
         return json.dumps({**self._asdict(), "structure": structure_to_json(self.structure)})
+
+    def with_dtypes_of(self, stored: "Layout") -> "Layout":
+        """A saved replay may hold the dtypes that an env gave, and not those that it declares."""
+        if len(stored.fields) != len(self.fields):
+            return self
+        pairs = zip(self.fields, stored.fields, strict=True)
+        fields = [
+            x._replace(dtype=y.dtype) if _holds_as_much(y.dtype, x.dtype) else x for x, y in pairs
+        ]
+        return self._replace(fields=fields)
 
     def describe(self) -> str:
         arrays = ", ".join(f"{field.dtype} {field.shape}" for field in self.fields)

@@ -146,7 +146,8 @@ class ReplayBuffer:
         return max(self.num_steps, self._far_steps)
 
     def _layout_of(self, obs: Any, action: Any) -> Layout:
-        return Layout.of(obs, action, self.num_steps, self._far_steps)
+        layout, store = Layout.of(obs, action, self.num_steps, self._far_steps), self._find_store()
+        return layout if store is None else layout.with_dtypes_of(store.layout)
 
     def _flush(self, episode: _Episode, keep: int, terminal: bool) -> None:
         while len(episode.steps) > keep:

@@ -12,16 +12,14 @@ from asyncrl.wrappers.base import Env
 
 
 def legal_actions(env: Env, info: Mapping[str, Any]) -> masks.Legal:
-    """The env's mask, from `info` or else from its `legal_actions`."""
+    """The env's mask, from `info` or else from its `action_masks` or `legal_actions`."""
     mask, space = info.get(masks.KEY), env.action_space
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return None
     if mask is not None:
         return masks.from_mask(mask, space)
-    if not env.has_wrapper_attr("legal_actions"):  # Quicker than a failed look-up.
-        return None
-    listed = env.get_wrapper_attr("legal_actions")
-    return None if listed is None else masks.from_legal_actions(listed, space)
+    ask = masks.asker(env)
+    return None if ask is None else ask(space)
 
 
 def is_legal(action: Any, legal: masks.Legal, space: Any) -> bool:

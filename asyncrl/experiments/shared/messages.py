@@ -17,6 +17,10 @@ class Ready(NamedTuple):
     columns: list[str]
 
 
+class Noted(NamedTuple):
+    metadata: dict[str, Any]  # For the agent's.
+
+
 class GameBegan(NamedTuple):
     step: int
     info: Numbers

@@ -83,6 +83,8 @@ class Recorder:
                 row = step, round(self.elapsed, 2), worker, score, length
                 self._folder.add_episode(*row)
                 self._callbacks.tell("on_episode_end", callbacks.Episode(*row, success, info))
+            case messages.Noted(metadata):
+                self._agent.metadata.update(metadata)
             case messages.GameBegan(step, info):
                 self._callbacks.tell("on_episode_start", callbacks.EpisodeStart(step, worker, info))
             case messages.Measured(figures, statistics):

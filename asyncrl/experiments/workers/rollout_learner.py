@@ -49,7 +49,7 @@ class RolloutLearner(Learner):
         agent.process_idx = 0  # In the place of the first worker, whose checks these are.
         if self._is_dqn or buffer is not None:
             with contextlib.closing(self._job.make_env(0, False)) as env:
-                (player := Player(env, None)).reset()
+                (player := Player(env, None, agent)).reset()
                 if buffer is None:
                     join_transitions(agent, env, player.obs, self._job.settings)
                     announce_pretraining(agent)

@@ -24,6 +24,7 @@ from asyncrl.experiments.store.replay_files import (
     join_transitions,
 )
 from asyncrl.experiments.workers import profile as stages
+from asyncrl.experiments.workers.env_facts import EnvFacts
 from asyncrl.experiments.workers.evaluation_clock import EvaluationClock
 from asyncrl.experiments.workers.learner import pace, pretrain
 from asyncrl.experiments.workers.rollout_learner import LocalOutbox
@@ -167,6 +168,7 @@ class Worker:
             self._send(messages.GameBegan(step, numbers_in(player.info)))
 
     def _report_end(self, player: Player, game: Game, step: int) -> None:
+        self._env_facts.note_masks(player)
         info = numbers_in(player.info) if self._job.has_callbacks else {}
         self._send(messages.GameEnded(step, game.score, game.steps, game.success, info))
 
@@ -186,15 +188,17 @@ class Worker:
     def _get_ready(self) -> None:
         """Start the training envs and the replay. Raises MisfitError if they do not suit."""
         count, buffer = self._settings.envs_per_worker, self._agent._replay()
+        self._env_facts = EnvFacts(self._agent, self._board.first_step == 0, self._send)
         self._players = [self._make_player(self._index * count + k, False) for k in range(count)]
         for k, player in enumerate(self._players):
             self._first_reset(player, derive_seed(self._seed, _ENV, k))
         env, obs = self._players[0].env, self._players[0].obs
+        self._env_facts.note_start(self._players[0], is_first_worker=self._index == 0)
         if self._checks_fit():
             with separate_stream(self._seed):
                 self._agent._check_fit(obs, env.action_space)
         if isinstance(self._agent, DQN | IMPALA) or self._job.sends_rollouts or buffer is not None:
-            check_storable(obs, env.observation_space)
+            check_storable(obs, self._players[0].observation_space)
         if self._job.sends_rollouts:
             self._agent._send_rollouts(self._make_outbox(), env.action_space)
         elif isinstance(self._agent, DQN):
@@ -220,7 +224,9 @@ class Worker:
             raise TypeError(f"make_env returned {env!r}; return a Gymnasium env.")
         self._close_later(env)
         own_limit = self._settings.eval_max_episode_len if test else None
-        return Player(env, own_limit or self._settings.max_episode_len)
+        if not test:
+            self._env_facts.note_wrappers(env)
+        return Player(env, own_limit or self._settings.max_episode_len, self._agent)
 
     def _close_later(self, env: Any) -> None:
         self._cleanup.callback(env.close)
