@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from asyncrl.bounds import Bounds
 from asyncrl.cli.screens import ClosedError, Window
 from asyncrl.episodes import env_attribute
 from asyncrl.experiments.demonstrate import record_demonstrations, require_new_file
@@ -95,7 +96,7 @@ def usual_keys(env: Any, window: Window) -> Keys:
     if isinstance(space, spaces.Discrete) and space.n <= len(_NAMES):
         names = _ARROWS[:2] if space.n == 2 else _NAMES
         return {frozenset([names[i]]): int(space.start) + i for i in range(space.n)}
-    if isinstance(space, spaces.Box) and space.shape in ((1,), (2,)) and space.is_bounded():
+    if isinstance(space, spaces.Box) and space.shape in ((1,), (2,)) and _has_bounds(space):
         pairs = zip(space.low, space.high, strict=True)
         axes = [
             {None: (low + high) / 2, _ARROWS[2 * i]: low, _ARROWS[2 * i + 1]: high}
@@ -110,6 +111,10 @@ def usual_keys(env: Any, window: Window) -> Keys:
     raise ValueError(
         f"There are no usual keys for {space}; give some, as in --key a={space.sample().tolist()}."
     )
+
+
+def _has_bounds(space: spaces.Box) -> bool:
+    return bool(Bounds.of(space.low, space.high).on_both_sides.all())
 
 
 def _chosen_keys(pairs: list[tuple[str, Any]], env: Any, window: Window) -> Keys:

@@ -11,6 +11,7 @@ import numpy as np
 
 from asyncrl.checks import import_extra
 from asyncrl.storage.folders import check_writable
+from asyncrl.wrappers.base import rgb_frame
 
 _WINDOW_PIXELS, _VIDEO_PIXELS = 800, 480
 _GIF_FPS = 25  # Browsers slow a much faster GIF down.
@@ -23,12 +24,9 @@ class ClosedError(Exception):
 
 def picture(env: Any, pixels: int) -> Any:
     """The env's, enlarged by a whole factor to at most so many pixels a side."""
-    frame = np.asarray(drawn := env.render())
-    if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
-        found = f"{frame.dtype} {frame.shape}" if frame.ndim else repr(drawn)[:40]
-        raise ValueError(f"The env's render gave {found}; return uint8 [height, width, 3].")
+    frame = rgb_frame(env)
     factor = max(pixels // max(frame.shape), 1)
-    return frame[..., :3].repeat(factor, axis=0).repeat(factor, axis=1)
+    return frame.repeat(factor, axis=0).repeat(factor, axis=1)
 
 
 class Window:
@@ -86,9 +84,11 @@ class Video:
         self._ffmpeg = import_extra("imageio_ffmpeg", "video")
         self._path, self._fps = path.absolute(), fps
         self._frames: Generator[None, Any, None] | None = None
+        self.is_black = True
 
     def show(self, env: Any, title: str) -> None:
         frame = picture(env, _VIDEO_PIXELS)
+        self.is_black = self.is_black and not frame.any()
         is_gif = self._path.suffix.lower() == ".gif"
         if not is_gif:  # H.264 wants even sides.
             frame = np.pad(frame, [(0, len(frame) % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
@@ -109,3 +109,5 @@ class Video:
     def close(self) -> None:
         if self._frames is not None:
             self._frames.close()
+            if self.is_black:
+                self._path.unlink(missing_ok=True)

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import os
+import sys
 from pathlib import Path
 
 from asyncrl.cli.screens import ClosedError, Video, Window
@@ -11,9 +12,17 @@ from asyncrl.cli.trained import load_trained, start_playing
 from asyncrl.wrappers.base import steps_per_second
 
 
+def _draw_off_screen() -> None:
+    """SDL complains if it finds no display. Under its "dummy" driver, some envs draw nothing."""
+    if os.environ.get("SDL_VIDEODRIVER") == "dummy":
+        del os.environ["SDL_VIDEODRIVER"]
+    if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY"))):
+        os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")
+
+
 def run_watch(args: argparse.Namespace) -> None:
-    if args.video:  # Envs that draw with pygame would look for a display, and complain.
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    if args.video:
+        _draw_off_screen()
     learner = load_trained(args)
     agent, wanted, games = learner.agent, args.episodes or (args.video and 1), 0
     with learner._require_env()(test=True, frames=True) as env, agent.eval_mode():
@@ -39,5 +48,10 @@ def run_watch(args: argparse.Namespace) -> None:
                     break
                 if player.needs_reset:
                     player.reset()
+    if isinstance(screen, Video) and screen.is_black:
+        raise ValueError(
+            f"Every picture that the env drew was black, so {args.video} was not written. "
+            "Check what its render gives with render_mode='rgb_array'."
+        )
     if args.video:
         print(f"Wrote {args.video}.")

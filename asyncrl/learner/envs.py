@@ -1,6 +1,5 @@
 """From whatever names an env to new ones."""
 
-import copy
 import functools
 import importlib
 import inspect
@@ -14,9 +13,12 @@ from typing import Any
 import gymnasium as gym
 
 from asyncrl.config.options import did_you_mean
-from asyncrl.episodes import wrappers_of
+from asyncrl.episodes import require_single, wrappers_of
 from asyncrl.errors import MisfitError
+from asyncrl.learner import env_ids
+from asyncrl.learner.env_copies import EnvTemplate
 from asyncrl.wrappers import atari_wrappers
+from asyncrl.wrappers.base import require_frames
 
 _LONGEST_EPISODE = 10_000  # A greedy agent can play for ever.
 
@@ -36,11 +38,14 @@ class EnvMaker:
         max_episode_len: int | None = None,
         folder: str | None = None,
     ) -> None:
-        self._env, self.arguments = env, dict(arguments or {})
+        require_single(env)
+        self._env: Any = EnvTemplate(env) if isinstance(env, gym.Env) else env
+        self.arguments = dict(arguments or {})
         self.max_episode_len = max_episode_len
         self.name = env if isinstance(env, str) else None
         self.folder = (folder or os.getcwd()) if self.name and ":" in self.name else None
-        self.is_atari = self.name is not None and not self.folder and _is_atari(self.name)
+        self.is_atari = self.name is not None and not self.folder and env_ids.is_atari(self.name)
+        self._label = self.name or getattr(env, "__name__", type(env).__name__)
         if not (self.name or callable(env) or isinstance(env, gym.Env)):
             raise TypeError(
                 f"env is {env!r}; pass an id, a Gymnasium env, or a function that makes one."
@@ -51,17 +56,18 @@ class EnvMaker:
     def __call__(self, index: int = 0, test: bool = False, frames: bool = False) -> Any:
         """With `frames`, its `render` gives pictures."""
         env = self._make(test, frames)
+        require_single(env)
         if not isinstance(env, gym.Env):
             raise MisfitError(f"{self._label} gave {env!r}; it must return a gymnasium.Env.")
         for space in ("observation_space", "action_space"):
             if not isinstance(getattr(env, space, None), gym.Space):
                 raise MisfitError(f"{self._label} has no {space}; set one from gymnasium.spaces.")
         if frames:
-            self._ask_for_frames(env)
-        has_limit = self.is_atari or any(
-            isinstance(x, gym.wrappers.TimeLimit) for x in wrappers_of(env)
-        )
-        limit = self.max_episode_len or (None if has_limit else _LONGEST_EPISODE)
+            require_frames(env, self._label)
+        own_limits = [x for x in wrappers_of(env) if isinstance(x, gym.wrappers.TimeLimit)]
+        for wrapper in own_limits if self.max_episode_len else ():
+            wrapper._max_episode_steps = sys.maxsize  # Or it would cut a longer limit short.
+        limit = self.max_episode_len or (None if own_limits or self.is_atari else _LONGEST_EPISODE)
         return env if limit is None else gym.wrappers.TimeLimit(env, limit)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,24 +94,18 @@ class EnvMaker:
             return None
         return module.__name__, path.read_bytes()
 
-    @property
-    def _label(self) -> str:
-        return self.name or getattr(self._env, "__name__", type(self._env).__name__)
-
     def _make(self, test: bool, frames: bool) -> Any:
         if self.is_atari:
             game = self._call(functools.partial(atari_wrappers.make_atari, self._env), {})
             return atari_wrappers.wrap_deepmind(game, episode_life=not test, clip_rewards=not test)
-        if isinstance(self._env, gym.Env):
-            return _unseeded_copy(self._env)
-        drawing = {"render_mode": "rgb_array"} if frames else {}
+        if isinstance(self._env, EnvTemplate):
+            return self._env.copy()
+        drawing: dict[str, Any] = {"render_mode": "rgb_array"} if frames else {}
         factory = self._env if self.name is None else _find_factory(self.name, self.folder)
         if factory is not None:
             return self._call(factory, {"test": test, **drawing})
-        # The id's own limit would cut a longer one short.
-        limit = {"max_episode_steps": self.max_episode_len} if self.max_episode_len else {}
         try:
-            return gym.make(self._env, **{**self.arguments, **limit, **drawing})
+            return gym.make(self._label.rpartition(":")[2], **self.arguments | drawing)
         except TypeError as error:
             if "unexpected keyword argument" not in str(error):
                 raise
@@ -125,33 +125,6 @@ class EnvMaker:
             ) from None
         return factory(**arguments)
 
-    def _ask_for_frames(self, env: Any) -> None:
-        if env.render_mode != "rgb_array" and "rgb_array" in env.metadata.get("render_modes", ()):
-            env.unwrapped.render_mode = "rgb_array"
-        if env.render_mode != "rgb_array":
-            raise MisfitError(
-                f"{self._label} draws no pictures. Give it a render method that returns an RGB "
-                "array, and metadata = {'render_modes': ['rgb_array']}."
-            )
-
-
-def _is_atari(name: str) -> bool:
-    """Raises ValueError if it names no env at all."""
-    ids = [key for key, spec in gym.registry.items() if "ale_py" not in str(spec.entry_point)]
-    if any(name in (key, key.rpartition("-v")[0]) for key in ids):
-        return False
-    try:
-        return bool(atari_wrappers.game_name(name))
-    except ValueError:
-        games = {spec.name for spec in gym.registry.values() if spec.namespace == "ALE"}
-        advice = did_you_mean(name, [*sorted(ids), *games], "Try CartPole-v1 or Pong.")
-        module = name.removesuffix(".py").partition(".")[0]
-        if os.path.isfile(f"{module}.py"):
-            advice = f"For a class or a function in {module}.py, write {module}:NAME."
-        else:
-            advice += " Name your own as module:factory."
-        raise ValueError(f"There is no env {name!r}. {advice}") from None
-
 
 def _module_of(name: Any, folder: str) -> tuple[str, str]:
     """The module's name, and the folder to look in."""
@@ -163,7 +136,7 @@ def _module_of(name: Any, folder: str) -> tuple[str, str]:
 
 
 def _find_factory(name: str, folder: str | None) -> Callable[..., Any] | None:
-    """None for an id, which Gymnasium may also take as "module:id"."""
+    """None for an id, which is then registered."""
     if folder is None:
         return None
     (source, folder), attribute = _module_of(name, folder), name.rpartition(":")[2]
@@ -181,33 +154,18 @@ def _find_factory(name: str, folder: str | None) -> Callable[..., Any] | None:
             f"There is no {source}.py in {folder}, and no such module is installed. "
             "Run this in the folder that holds it."
         ) from None
-    if callable(factory := getattr(module, attribute, None)):
+    factory = getattr(module, attribute, None)
+    if env_ids.is_registering(factory):
+        raise ValueError(f"{name} registers envs; name one of its ids, as in {source}:Id-v0.")
+    if callable(factory):
         return factory
-    if attribute in gym.registry:
-        return functools.partial(_make_registered, attribute)
+    if env_ids.register_from(module, attribute):
+        return None
     if factory is not None:
         raise ValueError(
             f"{name} is a {type(factory).__name__}; name a class or a function that makes the env."
         )
     known = [key for key, value in vars(module).items() if callable(value)]
-    advice = did_you_mean(attribute, known, "Name a class or a function that makes the env.")
+    known += env_ids.ids_without_atari()
+    advice = did_you_mean(attribute, known, "Name a class, a function or an id that it registers.")
     raise ValueError(f"{getattr(module, '__file__', source)} has no {attribute!r}. {advice}")
-
-
-def _make_registered(env_id: str, render_mode: str | None = None, **arguments: Any) -> Any:
-    if render_mode:
-        arguments["render_mode"] = render_mode
-    return gym.make(env_id, **arguments)
-
-
-def _unseeded_copy(env: Any) -> Any:
-    try:
-        twin = copy.deepcopy(env)
-    except Exception as error:
-        raise MisfitError(
-            f"Each worker needs an env of its own, and {env} cannot be copied: {error}. "
-            "Pass a function that makes it."
-        ) from None
-    # Or all copies would play the same games.
-    twin.unwrapped._np_random = twin.unwrapped._np_random_seed = None
-    return twin

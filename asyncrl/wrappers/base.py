@@ -4,8 +4,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from numpy.typing import NDArray
 
 from asyncrl.episodes import wrappers_of
+from asyncrl.errors import MisfitError
 
 Env = gym.Env[Any, Any]
 Reset = tuple[Any, dict[str, Any]]
@@ -53,12 +55,27 @@ def require_function(name: str, value: Any, *parameters: str) -> Callable[..., A
     return value
 
 
-def require_frames(env: Env, user: str) -> None:
+def require_frames(env: Env, label: str) -> None:
+    """Have `render` give pictures, whatever mode the env was made with."""
+    if env.render_mode != "rgb_array" and "rgb_array" in env.metadata.get("render_modes", ()):
+        env.unwrapped.render_mode = "rgb_array"
     if env.render_mode != "rgb_array":
-        raise ValueError(
-            f"{user} needs frames, but the env's render_mode is {env.render_mode!r}. "
-            "Make it with render_mode='rgb_array'."
+        raise MisfitError(
+            f"{label} draws no pictures. Give it a render method that returns an RGB array, and "
+            "metadata = {'render_modes': ['rgb_array']}."
         )
+
+
+def rgb_frame(env: Env) -> NDArray[np.uint8]:
+    """The env's picture as bytes, [height, width, 3]. Some envs draw in floats from 0 to 1."""
+    frame = np.asarray(drawn := env.render())
+    is_picture = frame.ndim == 3 and frame.shape[2] in (3, 4)
+    if is_picture and frame.dtype.kind == "f" and frame.min() >= 0 and frame.max() <= 1:
+        frame = np.rint(255 * frame).astype(np.uint8)
+    if not is_picture or frame.dtype != np.uint8:
+        found = f"{frame.dtype} {frame.shape}" if frame.ndim else repr(drawn)[:40]
+        raise ValueError(f"The env's render gave {found}; return uint8 [height, width, 3].")
+    return np.ascontiguousarray(frame[..., :3])
 
 
 def steps_per_second(env: Env) -> float:

@@ -5,11 +5,17 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from asyncrl.checks import import_extra
 from asyncrl.episodes import game_goes_on
-from asyncrl.wrappers.base import Env, Reset, Step, Wrapper, require_frames, steps_per_second
+from asyncrl.wrappers.base import (
+    Env,
+    Reset,
+    Step,
+    Wrapper,
+    require_frames,
+    rgb_frame,
+    steps_per_second,
+)
 
 
 def _cubes_then_thousands(game: int) -> bool:
@@ -20,7 +26,7 @@ class Monitor(Wrapper):
     """Record whole games as MP4 files, streamed to disk. Needs the `video` extra.
 
     Args:
-        env: With render_mode="rgb_array".
+        env: Its render_mode becomes "rgb_array".
         directory: Made when the first video starts. Several envs may share it.
         video_callable: Given a game's number, says whether to record it. The default
             takes 0, 1, 8, 27 and so on, then every 1,000th. False records none.
@@ -41,7 +47,7 @@ class Monitor(Wrapper):
         mode: str | None = None,
     ) -> None:
         super().__init__(env)
-        require_frames(env, "Monitor")
+        require_frames(env, str(env.unwrapped))
         self._ffmpeg = import_extra("imageio_ffmpeg", "video")
         self._directory = Path(directory).absolute()
         self._prefix = "-".join(filter(None, [mode or "video", uid, uuid.uuid4().hex[:6]]))
@@ -61,7 +67,7 @@ class Monitor(Wrapper):
         result = self.env.step(action)
         self._goes_on = game_goes_on(result[4])
         if self._video is not None:
-            self._video.send(np.ascontiguousarray(self.env.render()))
+            self._video.send(rgb_frame(self.env))
         return result
 
     def close(self) -> None:
@@ -72,7 +78,7 @@ class Monitor(Wrapper):
         if self._wanted and self._wanted(self._games):
             self._directory.mkdir(parents=True, exist_ok=True)
             path = self._directory / f"{self._prefix}-{self._games:06d}.mp4"
-            frame = np.ascontiguousarray(self.env.render())
+            frame = rgb_frame(self.env)
             size, fps = frame.shape[1::-1], steps_per_second(self.env)
             video = self._ffmpeg.write_frames(str(path), size, fps=fps, macro_block_size=2)
             video.send(None)

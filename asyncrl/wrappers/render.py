@@ -5,7 +5,7 @@ from typing import Any
 from gymnasium.wrappers import HumanRendering
 
 from asyncrl.checks import import_extra
-from asyncrl.wrappers.base import Env, Wrapper, require_frames
+from asyncrl.wrappers.base import Env, Wrapper, require_frames, rgb_frame
 
 _WINDOW_PIXELS = 700
 
@@ -14,7 +14,7 @@ class _Enlarged(Wrapper):
     """An Atari screen is the size of a stamp on today's displays."""
 
     def render(self) -> Any:
-        frame: Any = self.env.render()
+        frame = rgb_frame(self.env)
         factor = max(_WINDOW_PIXELS // max(frame.shape), 1)
         return frame.repeat(factor, axis=0).repeat(factor, axis=1)
 
@@ -23,13 +23,13 @@ class Render(Wrapper):
     """Show every step in a window, at the env's own speed. Needs the `render` extra.
 
     Args:
-        env: With render_mode="rgb_array", or "human" if it has a window of its own.
+        env: Its render_mode becomes "rgb_array", unless it is "human" and has its own window.
         kwargs: Accepted for PFRL's scripts; Gymnasium's `render` takes no arguments.
     """
 
     def __init__(self, env: Env, **kwargs: Any) -> None:
         if env.render_mode != "human":
-            require_frames(env, "Render")
+            require_frames(env, str(env.unwrapped))
             os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
             import_extra("pygame", "render")
             screens = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")

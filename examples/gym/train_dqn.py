@@ -19,12 +19,14 @@ from torch import nn
 
 from asyncrl import experiments, explorers, q_functions, replay_buffers, utils, wrappers
 from asyncrl.agents import DQN
+from asyncrl.bounds import Bounds
 from asyncrl.initializers import init_chainer_default
 from asyncrl.nn import Branched, to_factorized_noisy
 from asyncrl.optimizers import SharedAdam
 
 EXPLORERS = ("epsilon-greedy", "per-actor", "boltzmann", "parameter-noise")
 NETWORK_FLAGS = ("env", "n_hidden_channels", "n_hidden_layers", "dueling", "c51", "noisy_net_sigma")
+EPSILON_FLAGS = ("start_epsilon", "end_epsilon", "final_exploration_steps")
 NOT_RESUMED = ("resume", "load", "demo", "render_train", "render_eval")
 
 
@@ -87,6 +89,9 @@ def read_flags() -> argparse.Namespace:
     switch("--render-eval", "show evaluation in a window")
 
     args = parser.parse_args()
+    # A default goes only to a name that the namespace lacks, so these are None unless given.
+    unset = argparse.Namespace(**dict.fromkeys([*EPSILON_FLAGS, "temperature"]))
+    given = vars(parser.parse_args(namespace=unset))
     if args.resume and (args.demo or args.load):
         parser.error("--resume trains on; to evaluate a run, use --demo --load DIR")
     if source := args.resume or args.load:
@@ -104,6 +109,14 @@ def read_flags() -> argparse.Namespace:
         parser.error(f"--num-envs is {args.num_envs}; add --actor-learner")
     if args.noisy_net_sigma is not None and args.explorer != EXPLORERS[0]:
         parser.error(f"--noisy-net-sigma replaces --explorer {args.explorer}; give one")
+    with gym.make(args.env) as env:
+        is_box = isinstance(env.action_space, gym.spaces.Box)
+    way = "Box actions" if is_box else f"--explorer {args.explorer}"
+    way = way if args.noisy_net_sigma is None else "--noisy-net-sigma"
+    for name in [*EPSILON_FLAGS, "temperature"]:
+        readers = ("epsilon-greedy", "parameter-noise") if name in EPSILON_FLAGS else ("boltzmann",)
+        if given[name] is not None and way.removeprefix("--explorer ") not in readers:
+            parser.error(f"--{name.replace('_', '-')} has no effect with {way}; leave it out")
     return args
 
 
@@ -137,7 +150,7 @@ def make_explorer(args: argparse.Namespace, actions: gym.Space[Any]) -> explorer
     if args.noisy_net_sigma is not None:
         return explorers.Greedy()
     if isinstance(actions, gym.spaces.Box):
-        return explorers.AdditiveOU(sigma=0.2 * (actions.high - actions.low))
+        return explorers.AdditiveOU(sigma=0.2 * Bounds.of(actions.low, actions.high).span)
     if args.explorer == "per-actor":
         return explorers.PerActorEpsilonGreedy(actions.sample)
     if args.explorer == "boltzmann":
@@ -182,8 +195,7 @@ def main() -> None:
 
     def make_env(index: int, test: bool) -> gym.Env[Any, Any]:
         is_shown = args.render_eval if test else args.render_train
-        drawing = {"render_mode": "rgb_array"} if is_shown or args.monitor else {}
-        env = gym.make(args.env, **drawing)
+        env = gym.make(args.env)
         if not env.spec.max_episode_steps:  # A greedy agent can play for ever.
             env = gym.wrappers.TimeLimit(env, 10_000)
         if not isinstance(space := env.observation_space, gym.spaces.Box) or space.low.ndim != 1:

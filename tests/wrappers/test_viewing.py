@@ -1,6 +1,7 @@
 import gymnasium as gym
 import imageio_ffmpeg
 import pytest
+from toys import Cue
 
 from asyncrl.wrappers import Monitor, Render
 from asyncrl.wrappers.atari_wrappers import make_atari, wrap_deepmind
@@ -29,5 +30,17 @@ def test_render_draws_the_game(monkeypatch):
 
 
 def test_an_env_without_frames_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="render_mode='rgb_array'"):
-        Monitor(gym.make("CartPole-v1"), tmp_path)
+    with pytest.raises(ValueError, match="draws no pictures"):
+        Monitor(Cue(), tmp_path)
+
+
+def test_monitor_and_render_turn_pictures_on_themselves(tmp_path, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    with Render(Monitor(gym.make("CartPole-v1"), tmp_path)) as env:
+        env.reset()
+        env.step(0)
+    _, *frames = imageio_ffmpeg.read_frames(str(next(tmp_path.glob("*.mp4"))))
+    assert len(frames) == 2 and min(frames[0]) < 50 < max(frames[0])
+    with Render(gym.make("CartPole-v1")) as env:
+        env.reset()
+        assert tuple(env.env.window.get_at((0, 0)))[:3] == (255, 255, 255)
