@@ -1,12 +1,14 @@
 """Check that a model can play an environment."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
+from torch import nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
 from asyncrl.errors import MisfitError
@@ -46,6 +48,30 @@ def run_once(run_model: Callable[[], Any]) -> Any:
             f"The model does not take this env's observations: {cause}. "
             "Size its first layers from env.observation_space, and let phi return float32."
         ) from error
+
+
+def batch_norms_of(model: nn.Module) -> list[nn.Module]:
+    """Those that normalise by the batch that they are given."""
+    norms = [x for x in model.modules() if isinstance(x, nn.modules.batchnorm._BatchNorm)]
+    return [x for x in norms if x.training or not x.track_running_stats]
+
+
+@contextlib.contextmanager
+def refusing_lone_values(batch_norms: list[nn.Module]) -> Iterator[None]:
+    """Raise MisfitError if one of them gets one value for each channel, which has no variance."""
+
+    def check(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if inputs and inputs[0].ndim > 1 and inputs[0].numel() == inputs[0].shape[1]:
+            raise MisfitError(
+                f"{type(module).__name__} gets one value for each channel, since this agent "
+                "learns from steps that it takes one at a time. Use nn.LayerNorm in its place, "
+                "call .eval() on it to keep its statistics fixed, or train with DQN."
+            )
+
+    with contextlib.ExitStack() as hooks:
+        for module in batch_norms:
+            hooks.enter_context(module.register_forward_pre_hook(check))
+        yield
 
 
 def check_actor_critic(output: Any, action_space: gym.Space[Any]) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from asyncrl.agents.agent import Agent
-from asyncrl.agents.fit import run_once
+from asyncrl.agents.fit import batch_norms_of, refusing_lone_values, run_once
 from asyncrl.checks import real_number, whole_number
 from asyncrl.masks import Legal, legal_next, legal_now
 from asyncrl.network.backend import Backend, run_sequence
@@ -91,7 +91,7 @@ class RolloutAgent(Agent, Generic[_Backend]):
         if not self.training:
             return self._play(obs, legal)
         if not self._rewards:
-            self._begin_rollout()
+            self._begin_rollout(obs)
         if self._normalization is not None and self._outbox is None:
             self._inputs.append(np.array(self.phi(obs)))
         return self._act(obs, legal)
@@ -127,7 +127,10 @@ class RolloutAgent(Agent, Generic[_Backend]):
     def _play(self, obs: Any, legal: Legal) -> Any:
         return self._backend().play(obs, self.deterministic, legal)
 
-    def _begin_rollout(self) -> None:
+    def _begin_rollout(self, obs: Any) -> None:
+        if not self.t and (norms := batch_norms_of(self.model)):  # For a loop without the trainer.
+            with refusing_lone_values(norms), self.eval_mode(), torch.no_grad():
+                self._run_model(obs)
         learner = self._take_backend()
         self._first_memory = learner.memories.pop(self._env_index, None)
         self._version = self._outbox.version if self._outbox else 0
@@ -199,14 +202,12 @@ class RolloutAgent(Agent, Generic[_Backend]):
         return f"Using the {backend.name} backend: {self._choice.reason}."
 
     def _check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
-        def run_model() -> Any:
-            batch = self.batch_states([obs], torch.device("cpu"), self.phi)
-            if self.recurrent:
-                return run_sequence(self.model, batch, None, 1)[0]
-            return self.model(batch)
+        with refusing_lone_values(batch_norms_of(self.model)), self.eval_mode(), torch.no_grad():
+            self._check_output(run_once(lambda: self._run_model(obs)), action_space)
 
-        with self.eval_mode(), torch.no_grad():
-            self._check_output(run_once(run_model), action_space)
+    def _run_model(self, obs: Any) -> Any:
+        batch = self.batch_states([obs], torch.device("cpu"), self.phi)
+        return run_sequence(self.model, batch, None, 1)[0] if self.recurrent else self.model(batch)
 
     def _forget_rollout(self) -> None:
         self._rewards, self._inputs = [], []
