@@ -8,7 +8,7 @@ import math
 import tomllib
 import types
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 _Declared = TypeVar("_Declared", bound=Callable[..., Any])
@@ -23,23 +23,27 @@ def typed(declared: _Declared) -> _Declared:
     if isinstance(declared, type):
         declared.__init__ = typed(declared.__init__)  # type: ignore[misc]
         return declared
-    signature = inspect.signature(declared)
+    kinds = kinds_of(declared)
 
     @functools.wraps(declared)
     def converting(*args: Any, **kwargs: Any) -> Any:
-        by_place = zip(signature.parameters.values(), args, strict=False)
+        by_place = zip(kinds.items(), args, strict=False)
         return declared(
-            *(convert(x.name, value, x.annotation) for x, value in by_place),
-            *args[len(signature.parameters) :],
-            **converted(declared, kwargs),
+            *(convert(name, value, kind) for (name, kind), value in by_place),
+            *args[len(kinds) :],
+            **converted(kwargs, kinds),
         )
 
     return typing.cast(_Declared, converting)
 
 
-def converted(declared: Callable[..., Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings, with those that `declared` takes converted as it would."""
-    kinds = {name: x.annotation for name, x in inspect.signature(declared).parameters.items()}
+def kinds_of(*declared: Callable[..., Any]) -> dict[str, Any]:
+    """The types of their arguments. Of two with one name, the last holds."""
+    signatures = map(inspect.signature, declared)
+    return {name: x.annotation for each in signatures for name, x in each.parameters.items()}
+
+
+def converted(settings: Mapping[str, Any], kinds: Mapping[str, Any]) -> dict[str, Any]:
     return {name: convert(name, value, kinds.get(name)) for name, value in settings.items()}
 
 

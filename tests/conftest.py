@@ -22,6 +22,12 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
+def _new_user(tmp_path_factory, monkeypatch):
+    """Nobody's record of trusted envs is read or written."""
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+
+
+@pytest.fixture(autouse=True)
 def _slow_is_not_hung(request):
     if request.node.get_closest_marker("slow"):
         faulthandler.cancel_dump_traceback_later()  # They outlast `faulthandler_timeout`.

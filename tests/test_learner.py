@@ -106,7 +106,7 @@ def test_predictions_are_the_agents_and_survive_a_file(tmp_path, case):
     learner, observations = untrained(case)
     learner.save(tmp_path / "policy.safetensors")
     loaded, space = Learner.load(tmp_path / "policy.safetensors"), CASES[case][2]
-    assert repr(loaded._spaces) == repr(learner._spaces)
+    assert repr(loaded._experiment.spaces) == repr(learner._experiment.spaces)
     actions = [loaded.predict(obs) for obs in observations]
     assert all(map(space.contains, actions))
     assert len({str(action) for action in actions}) > 1

@@ -47,8 +47,8 @@ class Agent(abc.ABC):
         metadata: Any JSON-like facts to record with each save, such as the game.
         act_deterministically: Whether evaluation takes the likeliest action. None: it tries
             both ways, and notes the better in `found_deterministic`, which is saved.
-        defaulted, overridden: Names of settings that a resume always takes from its
-            checkpoint, and that it never does.
+        defaulted: The settings that a recipe chose. A resume takes the run's own instead.
+        overridden: Names of settings that the next resume must leave as they are.
     """
 
     saved_attributes: tuple[str, ...] = ()
@@ -57,7 +57,7 @@ class Agent(abc.ABC):
     process_idx = 0
     act_deterministically: bool | None = False
     found_deterministic: bool | None = None
-    defaulted: frozenset[str] = frozenset()
+    defaulted: Mapping[str, Any] = {}
     overridden: frozenset[str] = frozenset()
     _model_copies: tuple[str, ...] = ()  # Saved attributes that start as copies of `model`.
     _optional_parts: tuple[str, ...] = ()  # Those that a save may lack.

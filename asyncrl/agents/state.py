@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from asyncrl.errors import MisfitError
-from asyncrl.storage.saved_agent import all_finite, read_state
+from asyncrl.storage.saved_agent import all_finite, read_state, read_weights
 
 
 def share_part(name: str, part: Any) -> None:
@@ -47,7 +46,7 @@ def load_parts(parts: Mapping[str, Any], folder: Path, like_model: Sequence[str]
         paths = {"model": folder / "model.safetensors"}
     paths |= dict.fromkeys(like_model, paths["model"])
     states = {
-        name: read_state(path) if path.suffix == ".pt" else _read_weights(path)
+        name: read_state(path) if path.suffix == ".pt" else read_weights(folder)
         for name, path in paths.items()
     }
     rehearsal = copy.deepcopy(dict(parts))
@@ -65,13 +64,6 @@ def load_parts(parts: Mapping[str, Any], folder: Path, like_model: Sequence[str]
             ) from error
     for name, state in states.items():
         parts[name].load_state_dict(state)
-
-
-def _read_weights(path: Path) -> dict[str, Any]:
-    try:
-        return safetensors.torch.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise ValueError(f"Cannot read {path}: {error}. Load another save.") from error
 
 
 def _load_or_explain(part: Any, state: Mapping[str, Any]) -> None:

@@ -1,7 +1,12 @@
 """A run's record, in memory."""
 
+import pickle
+import zlib
+
 from asyncrl.callbacks.callback import Callback
 from asyncrl.callbacks.records import Episode, Evaluation, Run
+
+_PACKED_TOGETHER = 1000
 
 
 class History(Callback):
@@ -14,20 +19,34 @@ class History(Callback):
     """
 
     def __init__(self) -> None:
-        self.episodes: list[Episode] = []
+        self._episodes: list[Episode] = []
+        # Until they are read, episodes are compressed: a long run may have millions.
+        self._packed: list[bytes] = []
+        self._latest: list[Episode] = []
         self.evaluations: list[Evaluation] = []
         self.progress: list[dict[str, float]] = []
         self.stop_reason: str | None = None
 
+    @property
+    def episodes(self) -> list[Episode]:
+        for packed in self._packed:
+            self._episodes += pickle.loads(zlib.decompress(packed))
+        self._episodes += self._latest
+        self._packed, self._latest = [], []
+        return self._episodes
+
     def on_run_start(self, run: Run) -> None:
         # As in the run's files, whatever lies past the starting point is dropped.
-        self.episodes = [x for x in self.episodes if x.step <= run.step]
+        self._episodes = [x for x in self.episodes if x.step <= run.step]
         self.evaluations = [x for x in self.evaluations if x.step <= run.step]
         self.progress = [row for row in self.progress if row["step"] <= run.step]
         self.stop_reason = None
 
     def on_episode_end(self, run: Run, episode: Episode) -> None:
-        self.episodes.append(episode)
+        self._latest.append(episode)
+        if len(self._latest) == _PACKED_TOGETHER:
+            self._packed.append(zlib.compress(pickle.dumps(self._latest), 1))
+            self._latest = []
 
     def on_evaluation(self, run: Run, evaluation: Evaluation) -> None:
         self.evaluations = [x for x in self.evaluations if x.step != evaluation.step]

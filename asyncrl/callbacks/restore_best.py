@@ -11,7 +11,7 @@ from asyncrl.callbacks.callback import Callback
 from asyncrl.callbacks.records import Episode, Run
 from asyncrl.checks import one_of, whole_number
 from asyncrl.storage.folders import locate_folder
-from asyncrl.storage.saved_agent import read_manifest, read_state
+from asyncrl.storage.saved_agent import read_manifest, read_state, was_deterministic
 
 
 class RestoreBest(Callback):
@@ -53,6 +53,7 @@ class RestoreBest(Callback):
             return
         for name, network in _networks(run.agent).items():
             network.load_state_dict(best["weights"][name])
+        run.agent.found_deterministic = best.get("deterministic", run.agent.found_deterministic)
         run.agent._forget_rollout()
         if self.by == "training":
             run.agent.save(run.outdir / "best_training")
@@ -77,7 +78,7 @@ def _best_evaluated(run: Run) -> dict[str, Any]:
     if not (manifest := read_manifest(folder)):
         return {}
     weights = {name: read_state(folder / f"{name}.pt") for name in _networks(run.agent)}
-    return {"score": manifest["score"], "step": manifest["step"], "weights": weights}
+    return manifest | {"weights": weights, "deterministic": was_deterministic(manifest)}
 
 
 def _networks(agent: Agent) -> dict[str, nn.Module]:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import asyncrl
 from asyncrl.config import options
 from asyncrl.config.options import Check, Option, count, did_you_mean, real, text
-from asyncrl.config.toml_file import read_value
+from asyncrl.typed import read_value
 
 _ENV = "a Gymnasium id, an Atari game, or module:factory for your own"
 _RUN = "a run's folder, one of its saves, or a policy file"
@@ -61,6 +61,7 @@ def read_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 def _train(command: argparse.ArgumentParser) -> None:
     _add_word(command, "algorithm", "ALGO", ", ".join(options.ALGORITHMS), nargs="?")
     _add_word(command, "env", "ENV", _ENV, nargs="?")
+    command.add_argument("--env", dest="named_env", help=argparse.SUPPRESS)
     _add(command, config=Option(text, "FILE", "a TOML file of these settings; flags go on top"))
     _add_pairs(command, "--set", "agent", "any other setting of the agent, such as t_max=8")
     _add_pairs(command, "--env-arg", "env_args", "a keyword for making the env")
@@ -70,6 +71,7 @@ def _train(command: argparse.ArgumentParser) -> None:
 
 def _resume(command: argparse.ArgumentParser) -> None:
     command.add_argument("run", metavar="RUN", help="a run's folder")
+    _add(command, env=Option(text, "ENV", "name the env of a run from elsewhere, to trust it"))
     for title in ("how long", "running"):
         group = options.GROUPS[title].items()
         own = {name: x._replace(help=x.help.partition(" (default")[0]) for name, x in group}
@@ -84,7 +86,7 @@ def _add_player(command: argparse.ArgumentParser, episodes: str) -> None:
     )
     sample = "draw actions from the policy, or take its likeliest (default: as in evaluation)"
     _add(command, sample=Option(options.switch, None, sample))
-    _add(command, env=Option(text, "ENV", "play another env than the run's own"))
+    _add(command, env=Option(text, "ENV", "play another env, or name the run's own to trust it"))
 
 
 def _eval(command: argparse.ArgumentParser) -> None:
@@ -161,7 +163,12 @@ def _add_pairs(command: argparse.ArgumentParser, flag: str, name: str, help: str
         key, is_pair, value = words.partition("=")
         if not (key and is_pair):
             raise argparse.ArgumentTypeError(f"got {words!r}; write NAME=VALUE")
-        return key.strip().replace("-", "_"), read_value(value.strip())
+        read = read_value(value := value.strip())
+        if read == value and value.startswith(("(", "[", "{")):
+            raise argparse.ArgumentTypeError(
+                f"cannot read {value!r}; close its brackets, and put any text in quotes"
+            )
+        return key.strip().replace("-", "_"), read
 
     command.add_argument(
         flag, dest=name, type=read, action="append", default=[], metavar="NAME=VALUE", help=help

@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 import re
+import shlex
 import sys
 import sysconfig
 import traceback
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from asyncrl.cli.flags import read_flags
 from asyncrl.errors import WorkerError
+from asyncrl.trust import UntrustedError
 
 _MODULES = {"train": "train", "resume": "train", "eval": "evaluate"}
 _LIBRARIES = (
@@ -38,6 +40,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     except Exception as error:
         if args.traceback:
             raise
+        if isinstance(error, UntrustedError):
+            again = ["asyncrl", *(sys.argv[1:] if argv is None else argv), *error.flags]
+            sys.exit(f"error: {error.wish} If you trust it, name it:\n  {shlex.join(again)}")
         sys.exit(explain(error))
 
 

@@ -6,27 +6,33 @@ import itertools
 import math
 import re
 import shlex
-import statistics
 from pathlib import Path
 
-from asyncrl.callbacks import History
+from asyncrl.callbacks import Callback, Evaluation, Run
+from asyncrl.cli.evaluate import describe_mean, play_fresh_games, usual_games
 from asyncrl.config.options import CHECKS, TABLES
 from asyncrl.config.toml_file import RUN_FILE, Config, merged, read_config
+from asyncrl.experiments.evaluation import summarise
 from asyncrl.experiments.store.run_folder import holds_run
-from asyncrl.learner.learner import Learner
+from asyncrl.learner.experiment import Experiment, Source
 from asyncrl.learner.policy_file import read_policy
-from asyncrl.learner.stored_settings import find_run
+from asyncrl.learner.stored_settings import find_run, gathered
 from asyncrl.learner.training import moved
+from asyncrl.storage.saved_agent import find_saved_agent, read_manifest, read_weights
 
-_RECENT_GAMES = 20
+_FRESH_EVALUATIONS = 5  # The last word on a run is worth so many evaluations' games.
 
 
 def run_train(args: argparse.Namespace) -> None:
-    saved = read_config(Path(args.config).expanduser()) if args.config else {}
-    if args.env and args.env != saved.get("env"):
+    given, env = _given(args), args.env or args.named_env
+    saved, source = _read_config(Path(args.config).expanduser()) if args.config else ({}, None)
+    _require_no_objects(saved, args.config)
+    if env and env != saved.get("env"):
         saved.pop("env_path", None)
-    config = merged(saved, _given(args))
-    _require_no_objects(config, args.config)
+    flags = gathered(given)  # The agent's go on after a stored run's have been migrated.
+    changes = flags.pop("agent")
+    config = merged(moved(saved, {"mode": given["mode"]}) if "mode" in given else saved, flags)
+    config |= {"env": env} if env else {}
     for name, example in [("algorithm", "a3c"), ("env", "CartPole-v1")]:
         if name not in config:
             raise ValueError(
@@ -40,56 +46,69 @@ def run_train(args: argparse.Namespace) -> None:
         )
     if "load" in config:
         config["load"] = str(Path(config["load"]).expanduser().absolute())
-    learner = Learner._from_config(config, outdir)
+    experiment = Experiment(config, env, source, changes)
     if "load" in config:
-        source = Path(config["load"])
-        weights = (
-            Learner.load(source).agent.model.state_dict()
-            if source.is_dir()
-            else read_policy(source).weights
-        )
-        learner._take_weights(weights, source)
-    _train(learner, outdir)
+        path = Path(config["load"])
+        save = find_saved_agent(path) if path.is_dir() else None
+        experiment.take_weights(read_weights(save) if save else read_policy(path).weights, path)
+    _train(experiment, outdir, args.ray)
 
 
 def run_resume(args: argparse.Namespace) -> None:
     folder, saved = find_run(Path(args.run).expanduser())
     _require_no_objects(saved, folder / RUN_FILE)
     saved.pop("outdir", None)
-    changes = {name: value for name, value in _given(args).items() if name not in TABLES}
-    learner = Learner._from_config(moved(saved, changes), folder)
-    learner._go_on_with(folder)
-    if args.steps and args.steps < learner.steps:
-        raise ValueError(f"--steps is {args.steps}, but the run is past that, at {learner.steps}.")
-    _train(learner, folder)
+    changes = {name: value for name, value in _given(args).items() if name not in (*TABLES, "env")}
+    experiment = Experiment(moved(saved, changes), args.env, Source(folder))
+    experiment.go_on_with(folder)
+    if args.steps and args.steps < experiment.steps:
+        raise ValueError(
+            f"--steps is {args.steps}, but the run is past that, at {experiment.steps}."
+        )
+    _train(experiment, folder, args.ray)
 
 
-def _train(learner: Learner, outdir: Path) -> None:
-    start = learner.steps
-    history = learner._train({}, (), resume_command=_command("resume", outdir))
-    if learner.steps == start and start >= learner._config["steps"]:
+def _read_config(path: Path) -> tuple[Config, Source | None]:
+    """A run's own file counts as that run, which may be a stranger's. Any other is the user's."""
+    config = read_config(path)
+    if "env_path" in config or (path.name == RUN_FILE and holds_run(path.parent)):
+        return config, Source(path)
+    config.pop("format", None)
+    return config, None
+
+
+class _Means(Callback):
+    def __init__(self) -> None:
+        self.means: list[float] = []
+
+    def on_evaluation(self, run: Run, evaluation: Evaluation) -> None:
+        self.means.append(evaluation.mean)
+
+
+def _train(experiment: Experiment, outdir: Path, ray: str | None) -> None:
+    start, evaluations = experiment.steps, _Means()
+    options, resume = {"ray": ray} if ray else {}, _command("resume", outdir)
+    experiment.train(outdir.absolute(), options, [evaluations], resume_command=resume)
+    if evaluations.means and not any(map(math.isfinite, evaluations.means)):
+        raise ValueError("No evaluation had a finite score; look for NaN in the env's rewards.")
+    if experiment.steps == start and start >= experiment.config["steps"]:
         print(f"To train it further: {_command('resume', outdir, '--steps', 2 * start)}")
-    elif best := [x for x in history.evaluations if x.is_best]:
-        print(f"The best mean score was {best[-1].mean:.5g}, at step {best[-1].step:,}.")
-    _check_scores(learner, history, outdir)
+    elif evaluations.means:
+        _report_best(experiment, outdir)
     commands = [("eval",), ("plot", "--out", "curve.png"), ("watch", "--video", "out.mp4")]
     print("Next:", *(_command(name, outdir, *more) for name, *more in commands), sep="\n  ")
 
 
-def _check_scores(learner: Learner, history: History, outdir: Path) -> None:
-    if not history.evaluations:
-        return
-    if not any(math.isfinite(x.mean) for x in history.evaluations):
-        raise ValueError("No evaluation had a finite score; look for NaN in the env's rewards.")
-    recent = [x.score for x in history.episodes[-_RECENT_GAMES:]]
-    is_greedy = getattr(learner.agent, "act_deterministically", False)
-    best_game = history.evaluations[-1].stats["max"]
-    # The likeliest action can walk into a wall for ever, where a drawn one gets out.
-    if is_greedy and len(recent) == _RECENT_GAMES and statistics.mean(recent) > best_game:
-        print(
-            "It scores more in training than in evaluation, which takes the likeliest action. "
-            f"Try: {_command('eval', outdir, '--last', '--sample')}"
-        )
+def _report_best(experiment: Experiment, outdir: Path) -> None:
+    """By new games, since the best of many noisy evaluations is partly luck."""
+    experiment.agent.load(best := find_saved_agent(outdir))
+    usual = experiment.config["eval_episodes"]
+    count = max(usual, min(_FRESH_EVALUATIONS * usual, usual_games(experiment)))
+    stats = summarise(play_fresh_games(experiment, count, experiment.config["seed"]))
+    print(
+        f"The best weights, of step {read_manifest(best)['step']:,}, have a mean score of "
+        f"{describe_mean(stats)} over {count} new games."
+    )
 
 
 def _given(args: argparse.Namespace) -> Config:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.episodes import Player
-from asyncrl.learner.learner import Learner
+from asyncrl.learner.experiment import Experiment
 from asyncrl.learner.stored_settings import find_run
 from asyncrl.storage.saved_agent import numbered_saves
 from asyncrl.utils.seeds import derive_seed, set_random_seed
@@ -13,22 +13,27 @@ from asyncrl.utils.seeds import derive_seed, set_random_seed
 _TEST_GAMES = 1  # Keeps their seeds apart from any that the run trained or evaluated on.
 
 
-def load_trained(args: argparse.Namespace) -> Learner:
+def load_trained(args: argparse.Namespace) -> Experiment:
     source = Path(args.run).expanduser()
     if args.last:
         if not (saves := numbered_saves(find_run(source)[0])):
             raise ValueError(f"{source} has no checkpoint yet; leave --last out.")
         source = saves[0][1]
-    learner = Learner.load(source, args.env)
-    if args.sample is not None and hasattr(learner.agent, "act_deterministically"):
-        learner.agent.act_deterministically = not args.sample
+    trained = Experiment.load(source, args.env)
+    if args.sample is not None and "act_deterministically" in trained.agent.hyperparameters:
+        trained.agent.act_deterministically = not args.sample
     elif args.sample:
         raise ValueError("A Q-learner has no policy to draw from; leave --sample out.")
-    return learner
+    return trained
+
+
+def seed_games(seed: int | None) -> int:
+    """Seed the agent's draws, and return the env's seed."""
+    set_random_seed(seed or 0)
+    return derive_seed(_TEST_GAMES, seed or 0)
 
 
 def start_playing(env: Any, agent: Any, seed: int | None) -> Player:
-    set_random_seed(seed or 0)
     player = Player(env, max_episode_len=None, agent=agent)
-    player.reset(derive_seed(_TEST_GAMES, seed or 0))
+    player.reset(seed_games(seed))
     return player

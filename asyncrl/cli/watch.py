@@ -23,9 +23,9 @@ def _draw_off_screen() -> None:
 def run_watch(args: argparse.Namespace) -> None:
     if args.video:
         _draw_off_screen()
-    learner = load_trained(args)
-    agent, wanted, games = learner.agent, args.episodes or (args.video and 1), 0
-    with learner._require_env()(test=True, frames=True) as env, agent.eval_mode():
+    trained = load_trained(args)
+    agent, wanted, games = trained.agent, args.episodes or (args.video and 1), 0
+    with trained.make_env(test=True, frames=True) as env, agent.eval_mode():
         fps = args.fps or steps_per_second(env)
         screen = (
             Video(Path(args.video).expanduser(), fps)

@@ -1,32 +1,30 @@
 """Every setting of `asyncrl train`. Flags and config files both come from this table."""
 
-import contextlib
 import difflib
 import math
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from asyncrl.checks import MAX_ACTORS, one_of, real_number, whole_number
+from asyncrl.typed import convert, read_value
 
 ALGORITHMS = ("a3c", "acer", "one-step-q", "one-step-sarsa", "n-step-q", "dqn", "impala")
 MODES = ("async", "sync", "in-process")
 Check = Callable[[str, Any], Any]  # Given a name and a value, returns the value or raises.
 
 
-def as_number(value: Any) -> Any:
-    """Reads 1000000, 1_000_000 and 1e6 alike."""
-    for kind in (int, float) if isinstance(value, str) else ():
-        with contextlib.suppress(ValueError):
-            return kind(value)
-    return value
+def _read(value: Any) -> Any:
+    """1000000, 1_000_000 and 1e6 alike."""
+    return read_value(value) if isinstance(value, str) else value
 
 
 def count(lowest: int = 1, highest: int = 2**62) -> Check:
-    return lambda name, value: whole_number(name, as_number(value), lowest, highest)
+    return lambda name, value: whole_number(name, _read(value), lowest, highest)
 
 
 def real(lowest: float = -math.inf, highest: float = math.inf) -> Check:
-    return lambda name, value: real_number(name, as_number(value), lowest, highest)
+    return lambda name, value: real_number(name, _read(value), lowest, highest)
 
 
 def choice(*choices: str) -> Check:
@@ -47,15 +45,18 @@ def several(check: Check) -> Check:
 
 
 def text(name: str, value: Any) -> str:
-    if not isinstance(value, str) or not value.strip() or "\0" in value:
+    if not isinstance(value, str) or not value.strip():
         raise ValueError(f"{name} is {value!r}; give some text, in quotes.")
+    if re.search(r"[\0-\x1f\x7f-\x9f]", value):
+        raise ValueError(
+            f"{name} is {value!r}, with a control character. In double quotes, backslashes make "
+            "those: use single quotes, or forward slashes."
+        )
     return value
 
 
 def switch(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} is {value!r}; use true or false, without quotes.")
-    return value
+    return bool(convert(name, value, bool))
 
 
 class Option(NamedTuple):
@@ -104,7 +105,9 @@ START = {
 AGENT = {
     "lr": Option(real(0), "RATE", "the learning rate"),
     "gamma": Option(real(0, 1), "G", "the discount"),
-    "hidden_sizes": Option(several(count(1, 2**16)), ("N",), "the dense layers (default: 64 64)"),
+    "hidden_sizes": Option(
+        several(count(1, 2**16)), ("N",), "the dense layers (default: 64 64, or 256 for an image)"
+    ),
     "recurrent": _switch("make the last of them an LSTM"),
     "normalize": _switch("standardise observations by running statistics"),
     "gpu": _number("the GPU for the learner of dqn or impala", 0, 1023),

@@ -8,11 +8,13 @@ from typing import Any
 
 import tomli_w
 
-from asyncrl.config.options import CHECKS, TABLES, did_you_mean
+from asyncrl.config.options import CHECKS, TABLES, did_you_mean, text
+from asyncrl.typed import read_value
 
-FORMAT = 1
+FORMAT = 2
 RUN_FILE = "run.toml"
 Config = dict[str, Any]
+_LITERAL = "python"
 _MOST_BYTES = 1 << 20
 
 
@@ -32,9 +34,10 @@ def read_config(path: Path) -> Config:
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as that.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ValueError(
-            f'{path} is not TOML: {error}. Its lines look like steps = 1e6 and env = "Pong".'
-        ) from None
+        advice = 'Its lines look like steps = 1e6 and env = "Pong".'
+        if "\\" in lines:
+            advice += " Put a path with backslashes in single quotes."
+        raise ValueError(f"{path} is not TOML: {error}. {advice}") from None
     try:
         return checked(fields)
     except ValueError as error:
@@ -42,6 +45,7 @@ def read_config(path: Path) -> Config:
 
 
 def checked(fields: Mapping[str, Any]) -> Config:
+    """Keeps `format` only if it is an earlier one."""
     config = _with_underscores(fields)
     version = config.pop("format", FORMAT)
     if type(version) is not int or version < 1:
@@ -52,14 +56,19 @@ def checked(fields: Mapping[str, Any]) -> Config:
         if key in TABLES:
             if not isinstance(value, Mapping):
                 raise ValueError(f"{key} is {value!r}; make it a table, under a line [{key}].")
-            config[key] = _with_underscores(value)
+            table = _with_underscores(value).items()
+            config[key] = {k: _decoded(k, x) if version > 1 else x for k, x in table}
         elif key in CHECKS:
             config[key] = CHECKS[key](key, value)
         else:
             raise ValueError(_explain_unknown(key, value))
     for key in config.keys() & config.get("agent", {}).keys() - set(TABLES):
         raise ValueError(f"{key} is set at the top and under [agent]; keep one of them.")
-    return config
+    if version == 1 and config.get("mode") == "in-process":  # It recorded these, and used neither.
+        config = {k: x for k, x in config.items() if k not in ("workers", "envs_per_worker")}
+    if isinstance(path := config.get("agent", {}).get("demonstrations"), str):
+        text("demonstrations", path)
+    return config | ({"format": version} if version < FORMAT else {})
 
 
 def _explain_unknown(key: str, value: Any) -> str:
@@ -79,28 +88,35 @@ def merged(below: Config, above: Config) -> Config:
 
 
 def encode_config(config: Config) -> bytes:
+    return tomli_w.dumps({"format": FORMAT, **storable(config)}).encode()
+
+
+def storable(config: Config) -> Config:
+    """For TOML or JSON. What they would lose, such as None or a tuple, is a Python literal."""
     fields = {key: value for key, value in config.items() if value not in (None, {})}
-    return tomli_w.dumps({"format": FORMAT, **fields}).encode()
+    tables = fields.keys() & set(TABLES)
+    return fields | {key: {k: _encoded(x) for k, x in fields[key].items()} for key in tables}
 
 
-def is_plain(value: Any) -> bool:
-    """Whether TOML and JSON can both hold it."""
+def _encoded(value: Any) -> Any:
+    return value if _survives(value) else {_LITERAL: repr(value)}
+
+
+def _survives(value: Any) -> bool:
     if isinstance(value, dict):
-        return all(isinstance(key, str) and is_plain(item) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return all(map(is_plain, value))
-    return type(value) in (bool, int, float, str)
+        is_table = all(isinstance(key, str) for key in value) and value.keys() != {_LITERAL}
+        return is_table and all(map(_survives, value.values()))
+    if isinstance(value, list):
+        return all(map(_survives, value))
+    return value is not None and not isinstance(value, tuple)
 
 
-def read_value(words: str) -> Any:
-    """The right side of a flag's NAME=VALUE: as TOML, or else as text."""
-    if words.lower() in ("true", "false"):
-        return words.lower() == "true"
-    try:
-        value = tomllib.loads(f"value = {words}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
-        return words
-    return value if is_plain(value) else words
+def _decoded(name: str, value: Any) -> Any:
+    if not (isinstance(value, dict) and value.keys() == {_LITERAL}):
+        return value
+    if (literal := read_value(words := text(name, value[_LITERAL]))) == words:
+        raise ValueError(f"{name} is {value!r}; give a Python literal, such as None or (1, 2).")
+    return literal
 
 
 def _with_underscores(fields: Mapping[str, Any]) -> Config:

@@ -8,7 +8,7 @@ from typing import Any
 from asyncrl.agents import Agent
 from asyncrl.agents.statistics import Figures
 from asyncrl.experiments.job import Job
-from asyncrl.experiments.shared.messages import Measured
+from asyncrl.experiments.shared.messages import Measured, Updated
 
 _COLUMNS = ("step", "elapsed", "steps_per_second", "learning_rate")
 _OF_ROLLOUTS = ("policy_lag", "bytes_per_step")
@@ -39,6 +39,7 @@ class Sampler:
         self, agent: Agent, step: int, last_step: int, send: Callable[[Any], None]
     ) -> None:
         self._send, self._cadence = send, Cadence(step, last_step, time.monotonic())
+        self._agent, self._made, self._dropped = agent, agent.updates_made, agent.updates_dropped
         self._figures = agent._figures = Figures()
         self._figures.is_wanted = True
         self.next_time, self.next_step = 0.0, self._cadence.next_step
@@ -53,6 +54,11 @@ class Sampler:
 
     def report(self) -> None:
         self._send(Measured(self._figures.take_means()))
+
+    def count_updates(self) -> Updated:
+        agent = self._agent
+        made, dropped = agent.updates_made - self._made, agent.updates_dropped - self._dropped
+        return Updated(made, dropped, agent.last_problem)
 
 
 class Curves:

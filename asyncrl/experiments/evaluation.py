@@ -9,6 +9,8 @@ import numpy as np
 from asyncrl.agents import Agent
 from asyncrl.checks import whole_number
 from asyncrl.episodes import Game, Player, info_optional, seed_unless_seeded
+from asyncrl.errors import MisfitError
+from asyncrl.trees import leaves
 from asyncrl.utils.seeds import derive_seed, last_seed
 
 
@@ -34,9 +36,8 @@ def eval_performance(
     n_steps, n_episodes = check_length("n_steps", n_steps, "n_episodes", n_episodes)
     if max_episode_len is not None:
         max_episode_len = whole_number("max_episode_len", max_episode_len)
-    player = Player(env, max_episode_len, agent)
-    player.reset(seed_unless_seeded(env, derive_seed(last_seed())))
-    games = play_games(player, agent, n_steps, n_episodes, keep_going=lambda: True)
+    seed = seed_unless_seeded(env, derive_seed(last_seed()))
+    games = play_afresh(Player(env, max_episode_len, agent), agent, n_steps, n_episodes, seed)
     for number, game in enumerate(games, 1):
         logger.debug("Game %d scored %g in %d steps", number, game.score, game.steps)
     stats = summarise(games)
@@ -56,6 +57,50 @@ def check_length(
     return whole_number(steps_name, steps), None
 
 
+def play_afresh(
+    player: Player, agent: Agent, n_steps: int | None, n_episodes: int | None, seed: int | None
+) -> list[Game]:
+    """Play outside a run. An agent that no evaluation has tried both ways is tried first."""
+    found = agent.found_deterministic
+    try:
+        if agent.act_deterministically is None and found is None:
+            try_both_ways(player, agent, n_steps, n_episodes, seed, keep_going=lambda: True)
+        else:
+            player.reset(seed)
+        return play_games(player, agent, n_steps, n_episodes, keep_going=lambda: True)
+    finally:
+        agent.found_deterministic = found  # It may learn more before it plays again.
+
+
+def try_both_ways(
+    player: Player,
+    agent: Agent,
+    n_steps: int | None,
+    n_episodes: int | None,
+    seed: int | None,
+    keep_going: Callable[[], bool],
+) -> bool:
+    """Set and return whether the agent is to take its likeliest actions. Leaves `player` reset.
+
+    Each way gets half an evaluation, from the same seed. These games count for nothing else,
+    since the better of two noisy means is too high.
+    """
+    half = [count and (count + 1) // 2 for count in (n_steps, n_episodes)]
+    means, variance = {}, 0.0
+    for deterministic in (True, False):
+        agent.found_deterministic = deterministic
+        player.reset(seed)
+        if not (games := play_games(player, agent, half[0], half[1], keep_going)):
+            return True
+        stats = summarise(games)
+        means[deterministic] = stats["mean"]
+        variance += stats["stdev"] ** 2 / len(games)
+    player.reset()
+    # Drawn actions must win by a standard error, or luck would often choose them.
+    agent.found_deterministic = not means[False] > means[True] + variance**0.5
+    return agent.found_deterministic
+
+
 def play_games(
     player: Player,
     agent: Agent,
@@ -70,21 +115,33 @@ def play_games(
     """
     games: list[Game] = []
     act, observe, steps = info_optional(agent.act), info_optional(agent.observe), 0
+    has_seen = False
     with agent.eval_mode():
         while steps != n_steps and len(games) != n_episodes:
             if not keep_going():
                 return []
             if player.needs_reset:
                 player.reset()
+            has_seen = has_seen or not _is_all_nan(player.obs)
             reward, done, reset, game = player.step(act(player.obs, player.info))
             steps += 1
             observe(player.obs, reward, done, reset or steps == n_steps, player.info)
             if game:
                 games.append(game)
                 note_info(player.info)
+    if not has_seen:
+        raise MisfitError(
+            f"All {steps} observations of an evaluation were NaN, so its score would "
+            "mean nothing. Mend the env."
+        )
     if not games:
         note_info(player.info)
     return games or [player.game_so_far()]
+
+
+def _is_all_nan(obs: Any) -> bool:
+    """A single NaN may stand for a missing value, which the model knows how to read."""
+    return all(isinstance(x, np.ndarray | float) and np.all(x != x) for x in leaves(obs))
 
 
 def numbers_in(info: Mapping[str, Any]) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """From whatever names an env to new ones."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -11,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 
 from asyncrl.config.options import did_you_mean
 from asyncrl.episodes import require_single, wrappers_of
 from asyncrl.errors import MisfitError
 from asyncrl.learner import env_ids
 from asyncrl.learner.env_copies import EnvTemplate
+from asyncrl.typed import convert
 from asyncrl.wrappers import atari_wrappers
 from asyncrl.wrappers.base import require_frames
 
@@ -69,6 +72,20 @@ class EnvMaker:
             wrapper._max_episode_steps = sys.maxsize  # Or it would cut a longer limit short.
         limit = self.max_episode_len or (None if own_limits or self.is_atari else _LONGEST_EPISODE)
         return env if limit is None else gym.wrappers.TimeLimit(env, limit)
+
+    def convert_arguments(self) -> dict[str, Any]:
+        """Read text as the switch or the number that the env declares, so that "no" is false."""
+        factory = self._env if self.name is None else _find_factory(self.name, self.folder)
+        if self.is_atari:
+            factory = atari_wrappers.make_atari
+        elif factory is None and (spec := gym.registry.get(self._label.rpartition(":")[2])):
+            made_by = spec.entry_point
+            factory = load_env_creator(made_by) if isinstance(made_by, str) else made_by
+        declared = inspect.signature(factory).parameters if callable(factory) else {}
+        for name, value in self.arguments.items():
+            if isinstance(value, str) and name in declared:
+                self.arguments[name] = _as_declared(declared[name], value)
+        return self.arguments
 
     def __getstate__(self) -> dict[str, Any]:
         """An env in one file of the user's goes along, for machines that lack it."""
@@ -124,6 +141,15 @@ class EnvMaker:
                 "env_args or with --env-arg NAME=VALUE."
             ) from None
         return factory(**arguments)
+
+
+def _as_declared(parameter: inspect.Parameter, words: str) -> Any:
+    if parameter.annotation in (bool, "bool"):
+        return convert(parameter.name, words, bool)
+    kind = bool if isinstance(parameter.default, bool) else parameter.annotation
+    with contextlib.suppress(ValueError):  # An env may take words that it does not declare.
+        return convert(parameter.name, words, kind)
+    return words
 
 
 def _module_of(name: Any, folder: str) -> tuple[str, str]:

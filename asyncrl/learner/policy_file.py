@@ -1,6 +1,7 @@
 """A policy as one safetensors file, with its settings. docs/formats.md describes it."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +12,14 @@ import torch
 from gymnasium import spaces
 
 import asyncrl
-from asyncrl.config.toml_file import Config, checked
+from asyncrl.config.toml_file import Config, checked, storable
 from asyncrl.errors import MisfitError
 from asyncrl.storage.folders import check_writable, replace_files
-from asyncrl.storage.saved_agent import NewerFormatError, all_finite
+from asyncrl.storage.saved_agent import NewerFormatError, all_finite, encode_json
 
-FORMAT = 1
+FORMAT = 2
 _KEY = "asyncrl"
+_MOST_INPUTS_A_WEIGHT = 64  # No network that asyncrl builds reads nearly so many.
 
 
 class Spaces(NamedTuple):
@@ -40,6 +42,8 @@ class PolicyFile(NamedTuple):
     spaces: Spaces
     is_atari: bool
     weights: dict[str, torch.Tensor]
+    deterministic: bool | None  # As `Agent.found_deterministic`.
+    metadata: dict[str, Any]
 
 
 def write_policy(path: Path, policy: PolicyFile) -> None:
@@ -51,12 +55,14 @@ def write_policy(path: Path, policy: PolicyFile) -> None:
     header = {
         "format": FORMAT,
         "version": asyncrl.__version__,
-        "settings": policy.config,
+        "settings": storable(policy.config),
+        "deterministic": policy.deterministic,
+        "metadata": policy.metadata,
         "atari": policy.is_atari,
         **{name: _space_to_json(space) for name, space in policy.spaces._asdict().items()},
     }
     weights = {k: x.clone(memory_format=torch.contiguous_format) for k, x in policy.weights.items()}
-    content = safetensors.torch.save(weights, {_KEY: json.dumps(header)})
+    content = safetensors.torch.save(weights, {_KEY: encode_json(header).decode()})
     replace_files(path.parent, {path.name: content})
 
 
@@ -71,11 +77,15 @@ def read_policy(path: Path) -> PolicyFile:
             raise NewerFormatError(
                 f"{path} has format {header['format']}, newer than {FORMAT}; upgrade asyncrl."
             )
+        declared = sum(_count_numbers(header[name]) for name in Spaces._fields)
+        if declared > _MOST_INPUTS_A_WEIGHT * sum(x.numel() for x in weights.values()):
+            raise ValueError("Its spaces are too large for its weights.")
         described = Spaces(*(_space_from_json(header[name]) for name in Spaces._fields))
-        config = checked(header["settings"])
+        config = checked({**header["settings"], "format": header["format"]})
         if not all_finite(weights) or "algorithm" not in config:
             raise ValueError("It lacks a part.")
-        return PolicyFile(config, described, bool(header["atari"]), weights)
+        found, metadata = header.get("deterministic"), dict(header.get("metadata", {}))
+        return PolicyFile(config, described, bool(header["atari"]), weights, found, metadata)
     except NewerFormatError:
         raise
     except Exception as error:  # safetensors, JSON and Gymnasium report damage through many types.
@@ -105,6 +115,13 @@ def _bound_to_json(bound: Any) -> list[Any]:
     """One number if all are alike. JSON has no infinity, so that is text."""
     numbers = bound.ravel()[: 1 if (bound == bound.flat[0]).all() else None].tolist()
     return [x if np.isfinite(x) else str(x) for x in numbers]
+
+
+def _count_numbers(fields: Any) -> int:
+    """In one member of a space that is yet to be built."""
+    children = [x[1] if isinstance(x, list) else x for x in fields.get("spaces", [])]
+    sizes = np.ravel(fields.get("shape", fields.get("n", []))).tolist()
+    return abs(math.prod(sizes)) + sum(map(_count_numbers, children))
 
 
 def _space_from_json(fields: Any) -> Any:

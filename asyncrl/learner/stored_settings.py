@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from asyncrl.config.toml_file import RUN_FILE, Config, is_plain, merged, read_config
+from asyncrl.config.options import AGENT, DQN
+from asyncrl.config.toml_file import RUN_FILE, Config, read_config
+from asyncrl.typed import is_plain
 
 
 def plain(whole: Config) -> Config:
@@ -10,16 +12,19 @@ def plain(whole: Config) -> Config:
     config = {"env_args": {}, **whole}
     left_out = [name for name in ("env", "env_args") if not is_plain(config.get(name, ""))]
     left_out += ["env"] * (left_out == ["env_args"])
-    objects = [k for k, x in config["agent"].items() if x is not None and not is_plain(x)]
-    agent = {k: x for k, x in config["agent"].items() if is_plain(x)}
+    objects = [k for k, x in config["agent"].items() if not is_plain(x)]
+    settings = {k: x for k, x in config["agent"].items() if k not in objects}
+    agent = {k: list(x) if isinstance(x, tuple) else x for k, x in settings.items()}
     names = sorted({*left_out, *objects, *config.pop("python_only", ())})
     kept = {k: x for k, x in config.items() if k not in left_out and x is not None}
     return kept | {"agent": agent} | ({"python_only": names} if names else {})
 
 
-def with_settings(config: Config, settings: Config) -> Config:
-    lacking = set(config.get("python_only", ())) - {"env", "env_args", *settings}
-    return merged(config, {"agent": settings, "python_only": sorted(lacking)})
+def gathered(config: Config) -> Config:
+    """With the agent's settings all in its table, those that have flags of their own too."""
+    flagged = {name: config[name] for name in (*AGENT, *DQN) if name in config}
+    rest = {name: value for name, value in config.items() if name not in flagged}
+    return rest | {"agent": flagged | config.get("agent", {})}
 
 
 def find_run(source: Path) -> tuple[Path, Config]:

@@ -14,6 +14,7 @@ OFF = "off"  # As the address of Ray.
 _MOST_ACTORS = 4  # One learner seldom keeps up with more.
 _USUAL = {"seed": 0, "steps": 200_000, "eval_episodes": 20, "mode": "async"}
 _FOR_ATARI = {"steps": 10_000_000, "eval_episodes": 5}
+_IN_PROCESS = {"workers": 1, "envs_per_worker": 1, "max_restarts": 0}
 _ENVS, _ATARI_ENVS = 16, 8  # Without replay, an agent depends on variety between its envs.
 
 
@@ -24,6 +25,8 @@ def moved(config: Config, changes: Config) -> Config:
         stale = {"workers", "envs_per_worker"}
     elif changes.get("workers", config.get("workers")) != config.get("workers"):
         stale = {"envs_per_worker"}
+    if changes.get("mode") == "in-process":
+        stale = set(_IN_PROCESS)
     return {name: x for name, x in config.items() if name not in stale} | changes
 
 
@@ -31,6 +34,13 @@ def completed(config: Config, is_atari: bool) -> Config:
     """With the defaults filled in, so that a file of it repeats the run on any machine."""
     usual = _USUAL | (_FOR_ATARI if is_atari else {})
     config = config | {name: config.get(name, value) for name, value in usual.items()}
+    if config["mode"] == "in-process":
+        for name in (name for name, only in _IN_PROCESS.items() if config.get(name, only) != only):
+            raise ValueError(
+                f"{name} is {config[name]}, but mode in-process has one env and no workers; "
+                "leave one of them out."
+            )
+        return config
     cores, is_dqn = min(available_cores(), MAX_WORKERS), config["algorithm"] == "dqn"
     workers = max(min(cores - 1, _MOST_ACTORS), 1) if is_dqn else cores
     if config.get("ray", OFF) == OFF:  # Or there is one for each of the cluster's CPUs.

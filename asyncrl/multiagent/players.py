@@ -58,6 +58,13 @@ class Players(Agent):
         self._agreed = {key: getattr(members[x], y) for key, (x, y) in self._mirrored.items()}
         self.hyperparameters = tuple(self._mirrored)
         vars(self).update(self._agreed)
+        self.defaulted = {
+            key: members[name].defaulted[setting]
+            for key, (name, setting) in self._mirrored.items()
+            if setting in members[name].defaulted
+        }
+        if any(member.act_deterministically is None for member in members.values()):
+            self.act_deterministically = None  # Evaluation chooses for all such members at once.
         self._take_seats()
 
     def act(self, obs: Situation, info: Mapping[str, Any] | None = None) -> dict[Hashable, Any]:
@@ -82,6 +89,16 @@ class Players(Agent):
         for player, outcome in info[OUTCOMES].items():
             self._waiting.discard(player)
             self._observes[player](*outcome)
+
+    @property
+    def found_deterministic(self) -> bool | None:
+        open_to_it = (x for x in self.members.values() if x.act_deterministically is None)
+        return next((member.found_deterministic for member in open_to_it), None)
+
+    @found_deterministic.setter
+    def found_deterministic(self, found: bool | None) -> None:
+        for agent in [*self.members.values(), *self._seats.values()]:
+            agent.found_deterministic = found
 
     def get_statistics(self) -> list[tuple[str, float]]:
         return [

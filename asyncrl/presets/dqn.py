@@ -10,12 +10,14 @@ from asyncrl import explorers
 from asyncrl.bounds import Bounds
 from asyncrl.checks import one_of, real_number, whole_number
 from asyncrl.replay_buffers import Hindsight, PrioritizedReplayBuffer, ReplayBuffer
+from asyncrl.typed import convert, typed
 
 MEMORIES = ("lstm", "mqn", "rmqn")
 _NOISE_OF_RANGE = 0.2
 _LR_FOR_IMITATION = 3e-4  # At the usual rate, what was shown is now and then unlearned.
 
 
+@typed
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DqnOptions:
     """The settings of `make_agent("dqn", ...)` that choose parts. docs/dqn.md lists them."""
@@ -33,8 +35,6 @@ class DqnOptions:
     def __post_init__(self) -> None:
         if self.memory is not None:
             one_of("memory", self.memory, *MEMORIES)
-        if self.c51 is not None and np.shape(self.c51) != (2,):
-            raise ValueError(f"c51 is {self.c51!r}; give the lowest and the highest return.")
         whole_number("replay_capacity", self.replay_capacity)
         whole_number("final_exploration_steps", self.final_exploration_steps, 0)
         real_number("final_epsilon", self.final_epsilon, 0, 1)
@@ -46,12 +46,12 @@ class DqnOptions:
 
     def network(self) -> dict[str, Any]:
         c51 = None if self.c51 is None else [float(bound) for bound in self.c51]
-        return {"dueling": bool(self.dueling), "c51": c51, "memory": self.memory}
+        return {"dueling": self.dueling, "c51": c51, "memory": self.memory}
 
     def parts(self, actions: gym.Space[Any], settings: dict[str, Any]) -> dict[str, Any]:
         """For DQN's constructor. `hindsight=True` in `settings` becomes the usual kind."""
-        if isinstance(hindsight := settings.get("hindsight"), bool):
-            settings["hindsight"] = Hindsight() if hindsight else None
+        if isinstance(hindsight := settings.get("hindsight"), int | str):
+            settings["hindsight"] = Hindsight() if convert("hindsight", hindsight, bool) else None
         # Longer returns learn faster, but follow actions that were meant for another goal.
         imitates = settings.get("demonstrations") is not None
         is_aided = settings.get("hindsight") or imitates

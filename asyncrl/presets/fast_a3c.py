@@ -1,6 +1,8 @@
 """The fast Atari recipe."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -12,14 +14,19 @@ from asyncrl.checks import real_number, whole_number
 from asyncrl.episodes import Player
 from asyncrl.experiments import LinearInterpolationHook
 from asyncrl.initializers import init_normal
-from asyncrl.nn import Branched, InputNormalization
+from asyncrl.nn import Branched, InputNormalization, RecurrentSequential
 from asyncrl.optimizers import SharedAdam
 from asyncrl.policies import SoftmaxCategoricalHead
+from asyncrl.presets.networks import relu_layers
+from asyncrl.presets.sizes import build_if_it_fits, checked_sizes
+from asyncrl.typed import typed
 from asyncrl.utils.seeds import derive_seed, last_seed
 
 _BACKGROUND_STEPS = 1000
+_WIDTH = 256
 
 
+@typed
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FastA3C:
     """A3C tuned for wall-clock time on stacks of 84x84 Atari frames.
@@ -38,6 +45,8 @@ class FastA3C:
         centre_input: Subtract the game's background, so that only what moves is non-zero.
         input_scale: Multiplies each pixel, of 0 to 255, after that.
         hidden_size: The width of the dense layer. The convolutions are those of the paper.
+        hidden_sizes: Or the widths of several.
+        recurrent: End with an LSTM: the last of several layers, or one more after a single one.
     """
 
     lr: float = 7e-4
@@ -45,42 +54,43 @@ class FastA3C:
     t_max: int = 32
     gamma: float = 0.99
     gae_lambda: float = 0.97
-    max_grad_norm: float = 40.0
+    max_grad_norm: float | None = 40.0
     envs_per_worker: int = 4
     centre_input: bool = True
     input_scale: float = 8 / 255
-    hidden_size: int = 256
+    hidden_size: int = _WIDTH
+    hidden_sizes: Sequence[int] | None = None
+    recurrent: bool = False
 
     def __post_init__(self) -> None:
         whole_number("hidden_size", self.hidden_size)
         real_number("input_scale", self.input_scale)
+        if self.hidden_sizes is not None and self.hidden_size != _WIDTH:
+            raise ValueError("hidden_size and hidden_sizes are both set; keep one of them.")
 
     def make_agent(
-        self, env: gym.Env[Any, Any], backend: Literal["auto", "torch", "compiled"] = "auto"
+        self,
+        env: gym.Env[Any, Any],
+        backend: Literal["auto", "torch", "compiled"] = "auto",
+        **settings: Any,
     ) -> A3C:
-        """A new agent for `env`, which is played at random for a moment to see its background."""
+        """A new agent for `env`, which is played at random for a moment to see its background.
+
+        Args:
+            settings: Other keywords of `A3C`.
+        """
         frames, actions = env.observation_space, env.action_space
         shape = frames.shape or ()
         if shape[1:] != (84, 84) or frames.dtype != np.uint8:
             raise ValueError(f"FastA3C needs 84x84 byte frames, not {frames}; use wrap_deepmind.")
         if not isinstance(actions, gym.spaces.Discrete):
             raise ValueError(f"FastA3C needs Discrete actions, not {actions}; build your own A3C.")
-        n_actions, width = int(actions.n), int(self.hidden_size)
+        n_actions = int(actions.n)
+        given = self.hidden_sizes
+        sizes = checked_sizes([self.hidden_size] if given is None else given)
         background = _background(env, n_actions) if self.centre_input else np.zeros(shape[1:])
-        policy = nn.Sequential(
-            init_normal(nn.Linear(width, n_actions), 0.1), SoftmaxCategoricalHead()
-        )
-        model = nn.Sequential(
-            InputNormalization(background, self.input_scale),
-            init_normal(nn.Conv2d(shape[0], 16, 8, stride=4)),
-            nn.ReLU(),
-            init_normal(nn.Conv2d(16, 32, 4, stride=2)),
-            nn.ReLU(),
-            nn.Flatten(),
-            init_normal(nn.Linear(2592, width)),
-            nn.ReLU(),
-            Branched(policy, init_normal(nn.Linear(width, 1), 0.1)),
-        )
+        build = functools.partial(self._network, background, shape[0], sizes, n_actions)
+        model = build_if_it_fits(build, sizes)
         agent = A3C(
             model,
             SharedAdam(model.parameters(), lr=self.lr, eps=1e-5),
@@ -89,11 +99,32 @@ class FastA3C:
             gae_lambda=self.gae_lambda,
             beta=self.beta,
             max_grad_norm=self.max_grad_norm,
+            recurrent=self.recurrent,
             backend=backend,
+            **settings,
         )
-        sizes = {"frames": shape[0], "hidden_size": width, "actions": n_actions}
-        agent._network_spec = {"name": "FastA3C", **sizes}
+        spec = {"name": "FastA3C", "frames": shape[0], "actions": n_actions}
+        widths = {"hidden_size": sizes[0]} if given is None else {"hidden_sizes": sizes}
+        agent._network_spec = spec | widths
         return agent
+
+    def _network(self, background: Any, frames: int, sizes: list[int], actions: int) -> nn.Module:
+        widths = [2592, *sizes]
+        dense = widths[:-1] if self.recurrent and len(sizes) > 1 else widths
+        policy = nn.Sequential(
+            init_normal(nn.Linear(widths[-1], actions), 0.1), SoftmaxCategoricalHead()
+        )
+        return (RecurrentSequential if self.recurrent else nn.Sequential)(
+            InputNormalization(background, self.input_scale),
+            init_normal(nn.Conv2d(frames, 16, 8, stride=4)),
+            nn.ReLU(),
+            init_normal(nn.Conv2d(16, 32, 4, stride=2)),
+            nn.ReLU(),
+            nn.Flatten(),
+            *relu_layers(dense),
+            *([nn.LSTM(dense[-1], widths[-1])] if self.recurrent else []),
+            Branched(policy, init_normal(nn.Linear(widths[-1], 1), 0.1)),
+        )
 
     def make_hooks(self, steps: int) -> list[LinearInterpolationHook]:
         """The schedule for a run of `steps` steps."""

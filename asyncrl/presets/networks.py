@@ -1,5 +1,6 @@
 """Default networks, built from an env's spaces."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +26,10 @@ _SMALLEST_FOR_STRIDES = 36
 _ATOMS = 51
 _FIRST_Q_GAIN = 0.1
 _MEMORIES = {"lstm": nn.LSTM, "mqn": q_functions.MQN, "rmqn": q_functions.RMQN}
+
+
+def usual_sizes(features: Features) -> list[int]:
+    return [_IMAGE_WIDTH] if len(features.images) == 1 and not features.vector_size else [64, 64]
 
 
 class NetworkBuilder:
@@ -92,14 +97,17 @@ class NetworkBuilder:
         return (RecurrentSequential if self._recurrent else nn.Sequential)(*self._body, *head)
 
     def _read_images(self, features: Features) -> None:
-        encoders = [_image_encoder(field.space) for field in features.images]
+        """A lone image gets the hidden layers. Several each get one, and then share those."""
+        if len(features.images) == 1 and not features.vector_size:
+            # A memory takes the last size, but always reads a dense layer.
+            kept = 1 if self._recurrent and len(self._sizes) > 1 else 0
+            dense = self._sizes[: len(self._sizes) - kept]
+            encoder, self._width = _image_encoder(features.images[0].space, dense)
+            self._body, self._sizes = [*encoder], self._sizes[len(dense) :]
+            return
+        encoders = [_image_encoder(field.space, [_IMAGE_WIDTH])[0] for field in features.images]
         self._width += _IMAGE_WIDTH * len(encoders)
-        if features.vector_size:
-            encoders.append(nn.Sequential())
-        if len(encoders) == 1:
-            self._body, self._sizes = [*encoders[0]], []
-        else:
-            self._body = [_SideBySide(encoders)]
+        self._body = [_SideBySide(encoders + [nn.Sequential()] * bool(features.vector_size))]
 
     def _q_values(self) -> nn.Module:
         head = self._head(int(self._actions.n))
@@ -146,8 +154,8 @@ class _SideBySide(nn.Module):
         return torch.cat([f(x) for f, x in zip(self.encoders, parts, strict=True)], dim=1)
 
 
-def _image_encoder(space: Any) -> nn.Sequential:
-    """The convolutions of Mnih et al. 2016, or one of 3x3 for a small image."""
+def _image_encoder(space: Any, dense: list[int]) -> tuple[nn.Sequential, int]:
+    """The convolutions of Mnih et al. 2016, or one of 3x3 for a small image. And its width."""
     channels, *size = channels_first(space.low).shape
     shapes = [(16, 8, 4), (32, 4, 2)] if min(size) >= _SMALLEST_FOR_STRIDES else [(16, 3, 1)]
     largest = max(-float(space.low.min()), float(space.high.max()))
@@ -155,5 +163,10 @@ def _image_encoder(space: Any) -> nn.Sequential:
     for filters, window, stride in shapes:
         layers += [init_normal(nn.Conv2d(channels, filters, window, stride)), nn.ReLU()]
         channels, size = filters, [(n - window) // stride + 1 for n in size]
-    dense = init_normal(nn.Linear(channels * math.prod(size), _IMAGE_WIDTH))
-    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+    widths = [channels * math.prod(size), *dense]
+    return nn.Sequential(*layers, nn.Flatten(), *relu_layers(widths)), widths[-1]
+
+
+def relu_layers(widths: Sequence[int]) -> list[nn.Module]:
+    pairs = itertools.pairwise(widths)
+    return [layer for pair in pairs for layer in (init_normal(nn.Linear(*pair)), nn.ReLU())]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 
 from asyncrl.storage.folders import PathLike, locate_folder
@@ -50,6 +51,16 @@ def read_state(path: Path) -> dict[str, Any]:
     if not isinstance(state, dict):
         raise ValueError(f"Cannot read {path}: it holds no state dict. Load another save.")
     return state
+
+
+def read_weights(folder: Path) -> dict[str, Any]:
+    """The state dict of a saved agent's model."""
+    if (folder / "model.pt").exists():
+        return read_state(folder / "model.pt")
+    try:
+        return safetensors.torch.load_file(path := folder / "model.safetensors")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ValueError(f"Cannot read {path}: {error}. Load another save.") from error
 
 
 def encode_json(fields: Mapping[str, Any]) -> bytes:

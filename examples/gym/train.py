@@ -1,7 +1,7 @@
 """Train any agent on any Gymnasium env, with a network built from its spaces.
 
 train.py a3c --env CartPole-v1
-train.py acer --env Pendulum-v1 --successful-score -250
+train.py acer --env Pendulum-v1 --gamma 0.9 --successful-score -250
 train.py a3c --env CartPole-v1 --demo --load results/RUN
 """
 
@@ -34,7 +34,7 @@ def read_flags() -> argparse.Namespace:
     add("--eval-n-runs", type=count, default=20, help="(default: %(default)s)")
     add("--max-episode-len", type=count, help="(default: the env's own limit, or 10000)")
     add("--lr", type=float, help="(default: the algorithm's own)")
-    add("--gamma", type=float, help="the discount (default: 0.99, or 0.9 for Box actions)")
+    add("--gamma", type=float, help="the discount (default: 0.99)")
     add("--use-lstm", action="store_true", help="give the agent memory")
     add("--normalize", action="store_true", help="standardise observations as they come")
     add("--seed", type=int, default=0)
@@ -62,6 +62,7 @@ def main() -> None:
     agent = presets.make_agent(args.algorithm, env, **settings)
     if args.load:
         agent.load(args.load)
+        agent.optimizer.param_groups[0]["lr"] = agent.optimizer.defaults["lr"]  # Not the save's.
     if args.demo:
         stats = experiments.eval_performance(env, agent, None, args.eval_n_runs)
         scores = " ".join(f"{name}: {stats[name]}" for name in ("mean", "median", "stdev"))
@@ -71,11 +72,6 @@ def main() -> None:
     outdir = args.resume or os.path.join(args.outdir, f"{datetime.now():%Y%m%dT%H%M%S.%f}")
     target = env.spec.reward_threshold if args.successful_score is None else args.successful_score
     again = [sys.executable, *sys.argv, *([] if args.resume else ["--resume", outdir])]
-
-    def set_rate(env: gym.Env[Any, Any], agent: Any, step: int) -> None:
-        agent.optimizer.param_groups[0]["lr"] = args.lr  # In place of a saved rate too.
-
-    hooks = [] if args.lr is None else [set_rate]
     options = {
         "agent": agent,
         "outdir": outdir,
@@ -88,14 +84,11 @@ def main() -> None:
         "resume_command": shlex.join(again),
     }
     if args.mode == "in-process":
-        experiments.train_agent_with_evaluation(
-            env=env, eval_env=make_env(0, True), step_hooks=hooks, **options
-        )
+        experiments.train_agent_with_evaluation(env=env, eval_env=make_env(0, True), **options)
     else:
         experiments.train_agent_async(
             processes=args.processes,
             make_env=make_env,
-            global_step_hooks=hooks,
             envs_per_worker=args.envs_per_worker,
             synchronous=args.mode == "sync",
             **options,

@@ -41,6 +41,14 @@ class Measured(NamedTuple):
     statistics: Statistics | None = None  # From a learner, whose actors cannot know them.
 
 
+class Updated(NamedTuple):
+    """What came of one process's updates."""
+
+    made: int
+    dropped: int
+    problem: str | None
+
+
 class StopAsked(NamedTuple):
     reason: str
 
@@ -55,6 +63,7 @@ class EvaluationEnded(NamedTuple):
     stats: dict[str, float]
     extra: Statistics
     info: Numbers
+    deterministic: bool | None  # Which way played better, if both were tried.
 
 
 class CheckpointDue(NamedTuple):

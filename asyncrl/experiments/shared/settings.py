@@ -17,6 +17,12 @@ class _Place(NamedTuple):
     group: int = 0
     item: int | None = None  # of a tuple, such as Adam's betas
 
+    @property
+    def name(self) -> str:
+        if self.optimizer is None:
+            return self.key
+        return f"{self.optimizer}/{self.group}/{self.key}{'' if self.item is None else self.item}"
+
     def holder(self, agent: Agent) -> dict[str, Any]:
         if self.optimizer is None:
             return vars(agent)
@@ -27,9 +33,13 @@ class _Place(NamedTuple):
         return value if self.item is None else value[self.item]
 
     def set(self, agent: Agent, number: float) -> None:
-        holder, value = self.holder(agent), None if math.isnan(number) else number
+        value = None if math.isnan(number) else number
         if isinstance(old := self.get(agent), int) and number.is_integer():
             value = type(old)(number)
+        self.put(agent, value)
+
+    def put(self, agent: Agent, value: Any) -> None:
+        holder = self.holder(agent)
         if self.item is None:
             holder[self.key] = value
         else:
@@ -44,7 +54,7 @@ class SharedSettings:
     """
 
     def __init__(self, workers: int, agent: Agent) -> None:
-        self.places = _find_numbers(agent)
+        self.places = find_numbers(agent)
         self.table = torch.zeros(2, len(self.places), workers + 1).double().share_memory_()
 
     # For processes on other machines. Each gives or takes the values, and the steps of those.
@@ -100,7 +110,7 @@ class SettingsView:
                 self._known[i], self._known_steps[i] = place.get(self._agent), step
 
 
-def _find_numbers(agent: Agent) -> list[_Place]:
+def find_numbers(agent: Agent) -> list[_Place]:
     own = {key: vars(agent)[key] for key in agent.hyperparameters if key in vars(agent)}
     places = [_Place(k) for k, x in own.items() if isinstance(x, bool | None) or _is_number(x)]
     for name, part in agent._parts().items():

@@ -30,6 +30,7 @@ class RunState:
     scores: str = ""
     callbacks: bytes = b""
     set_by_hooks: dict[str, Any] = dataclasses.field(default_factory=dict)
+    given: dict[str, Any] = dataclasses.field(default_factory=dict)  # Before any hook ran.
     pending: list[Evaluation] = dataclasses.field(default_factory=list)
 
 
@@ -46,6 +47,7 @@ def encode_checkpoint(agent_files: Files, manifest: dict[str, Any], state: RunSt
         "elapsed": state.elapsed,
         "best_score": state.best_score,
         "set_by_hooks": state.set_by_hooks,
+        "given": state.given,
         "pending": [[x.step, x.episodes, x.elapsed] for x in state.pending],
         "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
     }
@@ -73,6 +75,7 @@ def read_checkpoint(folder: Path) -> RunState:
             scores=files[SCORES].decode(),
             callbacks=files.get(_CALLBACKS, b""),
             set_by_hooks=dict(run["set_by_hooks"]),
+            given=dict(run.get("given", {})),
             pending=pending,
         )
     except (KeyError, TypeError) as error:

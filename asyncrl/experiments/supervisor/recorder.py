@@ -18,6 +18,7 @@ from asyncrl.experiments.store.run_folder import RunFolder
 from asyncrl.experiments.store.scoreboard import Evaluation, Scoreboard
 from asyncrl.experiments.supervisor.dispatcher import Dispatcher
 from asyncrl.experiments.supervisor.progress import ProgressReport
+from asyncrl.experiments.supervisor.resumed_settings import given_settings
 from asyncrl.experiments.supervisor.tensorboard import TensorBoard
 
 
@@ -47,6 +48,8 @@ class Recorder:
         self._earlier_seconds, self._started = state.elapsed, time.monotonic()
         self._first_values = job.agent._manifest()["settings"]
         self._set_earlier = set(state.set_by_hooks)
+        self._given = given_settings(job.agent) | state.given
+        self._updates: list[messages.Updated] = []
         self._from_learner: messages.Numbers = {}
         self._spaces: dict[str, str] = {}
         self._tensorboard = TensorBoard(logger)
@@ -91,6 +94,8 @@ class Recorder:
                 self._from_learner.update(statistics or ())
                 self._curves.add_figures(figures)
                 self.record_progress()
+            case messages.Updated():
+                self._updates.append(message)
             case messages.EvaluationBegan(step, files):
                 self.scoreboard.begin(Evaluation(step, self.episodes, self.elapsed, files, worker))
             case messages.EvaluationEnded() if self.success is None:
@@ -116,6 +121,16 @@ class Recorder:
             figures = {k: x for k, x in row.items() if k != "step" and not math.isnan(x)}
             self._tensorboard.write(step, train=figures, episode=games)
             self._callbacks.tell("on_progress", row)
+
+    def require_an_update(self) -> None:
+        """In a short run, no one worker may drop enough in a row to stop it."""
+        dropped = sum(x.dropped for x in self._updates)
+        if dropped and not any(x.made for x in self._updates):
+            problem = next(x.problem for x in self._updates if x.problem)
+            raise FloatingPointError(
+                f"Nothing was learned: all {dropped} updates were dropped for a non-finite "
+                f"{problem}. Mend its source, then train again."
+            )
 
     def checkpoint(self, step: int, files: messages.Files) -> None:
         # A later row of the same step would have a time that a resume goes back on.
@@ -145,10 +160,12 @@ class Recorder:
 
     def _record_evaluation(self, evaluation: Evaluation) -> None:
         assert evaluation.result is not None
-        step, stats, extra, info = evaluation.result
+        step, stats, extra, info, self._agent.found_deterministic = evaluation.result
         score = stats["mean"]
         is_best = math.isfinite(score) and (self.best_score is None or score > self.best_score)
-        self._logger.info("Step %s: %s%s", f"{step:,}", describe(stats), is_best * " (best so far)")
+        notes = ", with drawn actions" * (self._agent.found_deterministic is False)
+        notes += " (best so far)" * is_best
+        self._logger.info("Step %s: %s%s", f"{step:,}", describe(stats), notes)
         self.history.append({**dict(extra), "eval_score": score})
         result = callbacks.Evaluation(step, evaluation.elapsed, score, is_best, stats, info)
         saves = []
@@ -176,6 +193,7 @@ class Recorder:
                 for name, value in manifest["settings"].items()
                 if name in self._set_earlier or value != self._first_values[name]
             },
+            given=self._given,
             step=step,
             episodes=self.episodes,
             elapsed=self.elapsed,

@@ -60,6 +60,8 @@ class Run(abc.ABC):
         with contextlib.closing(self._recorder):
             try:
                 self._train()
+                if not self._signals.stop:
+                    self._recorder.require_an_update()
             except Exception as error:
                 self._failure = self._failure or error
             if self._has_begun:

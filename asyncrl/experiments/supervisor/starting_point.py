@@ -9,6 +9,7 @@ from asyncrl.experiments.store.checkpoints import RunState, newest_checkpoint
 from asyncrl.experiments.store.mirror import Mirror
 from asyncrl.experiments.store.run_folder import RunFolder
 from asyncrl.experiments.store.transition_files import load_transitions
+from asyncrl.experiments.supervisor.resumed_settings import load_for_resume
 from asyncrl.storage.folders import locate_folder
 from asyncrl.storage.saved_agent import read_manifest
 
@@ -39,10 +40,8 @@ def find_starting_point(
         path, state = found
         score = folder.saved_score("successful")
         has_succeeded = score is not None and settings.is_success(score)
-        job.agent.load(locate_folder(folder.path / "successful") if has_succeeded else path)
-        vars(job.agent).update(
-            {k: state.set_by_hooks[k] for k in job.agent.hyperparameters if k in state.set_by_hooks}
-        )
+        save = locate_folder(folder.path / "successful") if has_succeeded else path
+        load_for_resume(job.agent, save, state)
         updates = job.agent.optim_t if isinstance(job.agent, DQN) else 0
         is_spent = state.step >= settings.steps or updates >= (settings.max_updates or math.inf)
         is_finished = is_spent and not state.pending

@@ -94,6 +94,7 @@ class Learner:
         finally:
             self._finish()
         sampler.report()
+        self._send(sampler.count_updates())
         self._send(messages.Finished())
 
     def _get_ready(self) -> None:

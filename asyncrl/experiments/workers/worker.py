@@ -12,7 +12,7 @@ from asyncrl.callbacks import StopRun
 from asyncrl.episodes import Game, Player, game_goes_on, info_optional, seed_unless_seeded
 from asyncrl.errors import MisfitError
 from asyncrl.experiments.curves import Sampler
-from asyncrl.experiments.evaluation import numbers_in, play_games, summarise
+from asyncrl.experiments.evaluation import numbers_in, play_games, summarise, try_both_ways
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
 from asyncrl.experiments.shared.counters import RUNNING, STARTING, STOPPING, Board
@@ -135,6 +135,7 @@ class Worker:
         if step:
             self._shared_settings.exchange(index, step)
             sampler.report()
+            self._send(sampler.count_updates())
         if self._profiler:
             self._profiler.pause()
             self._send(self._profiler.report())
@@ -231,11 +232,13 @@ class Worker:
     def _close_later(self, env: Any) -> None:
         self._cleanup.callback(env.close)
 
-    def _first_reset(self, player: Player, seed: int) -> None:
+    def _first_reset(self, player: Player, seed: int) -> bool:
+        """Returns False if the user has seeded the env. That seed stands."""
         space = player.env.action_space
         if getattr(space, "_np_random", False) is None:
             space.seed(derive_seed(seed))
-        player.reset(seed_unless_seeded(player.env, seed))
+        player.reset(first_seed := seed_unless_seeded(player.env, seed))
+        return first_seed is not None
 
     def _checkpoint(self, step: int) -> None:
         self._share_settings(step)
@@ -275,10 +278,15 @@ class Worker:
         with separate_stream(seed):
             if self._test_player is None:
                 self._test_player = self._make_player(self._index, test=True)
-                self._first_reset(self._test_player, seed)
+                self._may_seed_test_env = self._first_reset(self._test_player, seed)
             else:
                 self._test_player.reset()
             player, length = self._test_player, (settings.eval_n_steps, settings.eval_n_episodes)
+            found = None
+            if frozen.act_deterministically is None:
+                trial_seed = seed if self._may_seed_test_env else None
+                found = try_both_ways(player, frozen, *length, trial_seed, self._keep_going)
+                _env_statistics(player.env)  # An env may count from one such call to the next.
             games = play_games(
                 player, frozen, *length, self._keep_going, lambda x: infos.add(**numbers_in(x))
             )
@@ -300,7 +308,7 @@ class Worker:
             except StopRun as stop:
                 self._stop(stop)
         extra = [(name, float(value)) for name, value in [*agent_stats, *env_stats]]
-        self._report(messages.EvaluationEnded(step, stats, extra, infos.take_means()))
+        self._report(messages.EvaluationEnded(step, stats, extra, infos.take_means(), found))
 
     def _report(self, evaluation: messages.EvaluationEnded) -> None:
         self._send(evaluation)

@@ -1,0 +1,253 @@
+"""An agent, its env and the settings that describe both: what a `Learner` and the command share."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from asyncrl import trust
+from asyncrl.callbacks import Callback, Run
+from asyncrl.config.toml_file import RUN_FILE, Config, encode_config
+from asyncrl.errors import MisfitError
+from asyncrl.experiments.store.run_folder import holds_run
+from asyncrl.learner import training
+from asyncrl.learner.envs import EnvMaker
+from asyncrl.learner.migration import upgraded
+from asyncrl.learner.policy_file import PolicyFile, Spaces, read_policy
+from asyncrl.learner.stored_settings import find_run, gathered, plain
+from asyncrl.normalized import gathers_statistics
+from asyncrl.observations import numeric_part
+from asyncrl.presets import recipes
+from asyncrl.presets.sizes import limited_to
+from asyncrl.storage.folders import replace_files
+from asyncrl.storage.saved_agent import find_saved_agent, numbered_saves, read_weights
+from asyncrl.utils import set_random_seed
+
+_logger = logging.getLogger(__name__)
+_ONLY_FOR_TRAINING = ("demonstrations", "imitation", "gpu")
+_RECORDED = ("hidden_sizes", "hidden_size")  # In case a default changes.
+_IN_THE_WEIGHTS = ("c51", "centre_input", "input_scale")
+
+
+class Source(NamedTuple):
+    """The file or folder that settings came from, and any weights that go with them."""
+
+    path: Path
+    weights: dict[str, Any] | None = None
+    policy: PolicyFile | None = None
+
+
+class Experiment:
+    """Builds the agent from settings that a user typed, or that a run or a policy file holds.
+
+    Args:
+        env: As the user gave it. None: the one that the settings name.
+        source: Without one, the user has typed the settings.
+        changes: To the agent's settings.
+        to_train: If not, what only training needs is left until then.
+
+    Attributes:
+        folder: The run's, once there is a run.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        env: Any = None,
+        source: Source | None = None,
+        changes: Mapping[str, Any] | None = None,
+        to_train: bool = True,
+    ) -> None:
+        self.config, self._env, self._source = gathered(config), env, source
+        self.is_format_1, self._changes = config.get("format") == 1, dict(changes or {})
+        self._maker: EnvMaker | None = None
+        self.folder: Path | None = None
+        self.steps = 0
+        if source and source.policy:
+            self.spaces, self.is_atari = source.policy.spaces, source.policy.is_atari
+            self._set_up(self.spaces, to_train)
+            return
+        set_random_seed(config.get("seed", 0))
+        maker, is_new = self._find_env(), not (source and source.path.is_dir())
+        if is_new and maker.arguments:
+            self.config["env_args"] = maker.convert_arguments()
+        with maker() as first:
+            self.spaces = Spaces(numeric_part(first.observation_space), first.action_space)
+            self.is_atari = maker.is_atari
+            if is_new and gathers_statistics(first):  # The model keeps them, so they are saved.
+                self.config["agent"].setdefault("normalize", True)
+            self._set_up(first, to_train)
+        self._adopt_env(maker)
+
+    @classmethod
+    def load(cls, path: Path, env: Any = None, changes: Mapping[str, Any] | None = None) -> Self:
+        """From a policy file, a save, or the best weights of a run."""
+        if not path.is_dir():
+            policy = read_policy(path)
+            source = Source(path, policy.weights, policy)
+            loaded = cls(policy.config, env, source, changes, to_train=False)
+            loaded.take_weights(policy.weights, path)
+            loaded.agent.found_deterministic = policy.deterministic
+            loaded.agent.metadata.update(policy.metadata)
+            return loaded
+        folder, config = find_run(path)
+        if folder == path and not (numbered_saves(folder) or any(folder.glob("*/model.pt"))):
+            raise ValueError(f"The run in {folder} has no save yet; wait for one, or resume it.")
+        save = find_saved_agent(path)
+        try:
+            loaded = cls(config, env, Source(folder, read_weights(save)), changes, to_train=False)
+            rate = loaded.agent.optimizer.defaults["lr"]
+            loaded.agent.load(save)
+        except MisfitError as error:
+            if env is None or env == config.get("env"):
+                raise
+            raise MisfitError(f"The run in {folder} does not fit {env}. {error}") from error
+        loaded.agent.optimizer.param_groups[0]["lr"] = rate  # A schedule may have ended at 0.
+        return loaded
+
+    def to_policy(self) -> PolicyFile:
+        config, agent = plain(self.config), self.agent
+        kept = {k: x for k, x in config["agent"].items() if k not in _ONLY_FOR_TRAINING}
+        names = ("algorithm", "env", "env_args", "max_episode_len", "seed")
+        config = {name: config[name] for name in names if name in config} | {"agent": kept}
+        state = agent.model.state_dict(), agent.found_deterministic, agent.metadata
+        return PolicyFile(config, self.spaces, self.is_atari, *state)
+
+    @property
+    def make_env(self) -> EnvMaker:
+        """A policy file first meets its env here."""
+        if self._maker is None:
+            maker = self._find_env()
+            with maker(test=True) as env:
+                self.spaces.require_fit(env)
+            self._adopt_env(maker)
+        assert self._maker is not None
+        return self._maker
+
+    def take_weights(self, weights: Mapping[str, Any], source: Path) -> None:
+        try:
+            for name in ("model", *self.agent._model_copies):
+                getattr(self.agent, name).load_state_dict(weights)
+            self.agent._forget_rollout()
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())[:200]
+            raise ValueError(
+                f"{source} does not fit this agent: {cause}. Use its algorithm, env and layers."
+            ) from None
+
+    def go_on_with(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self.steps = next((step for step, _ in numbered_saves(folder)), 0)
+
+    def train(
+        self,
+        outdir: Path,
+        options: Config,
+        callbacks: Sequence[Callback] = (),
+        hooks: Sequence[Any] = (),
+        resume_command: str | None = None,
+    ) -> None:
+        """`options` are the user's changes to how it runs."""
+        maker, load = self.make_env, f"Learner.load({str(outdir)!r})"
+        if self.folder and (lacking := self.config.get("python_only")):
+            raise ValueError(f"The run had its own {', '.join(lacking)}; pass that to load too.")
+        if not self.folder and holds_run(outdir):
+            raise ValueError(
+                f"{outdir} already holds a run. Go on with {load}, or choose another outdir."
+            )
+        config = training.completed(training.moved(self.config, options), self.is_atari)
+        if self._source and "ray" not in options:
+            trust.require_trusted_address(self._source.path, "ray", config.get("ray"))
+        trust.trust_address("ray", config.get("ray"))
+        if not self._is_whole:
+            weights = self.agent.model.state_dict()
+            self._build(self.spaces, to_train=True)
+            self.take_weights(weights, outdir)
+        if config.get("ray", training.OFF) != training.OFF:
+            recipes.suit_to_cluster(self.agent, config["agent"])
+        set_random_seed(config.get("seed", 0))
+        self.agent.overridden, self._changes = frozenset(self._changes), {}
+        training.train(
+            config,
+            maker,
+            [*(self._fast.make_hooks(config["steps"]) if self._fast else ()), *hooks],
+            agent=self.agent,
+            outdir=outdir,
+            callbacks=[_Bookkeeper(self, config), *callbacks],
+            resume=self.folder is not None,
+            resume_command=resume_command or f"call learn again, on this learner or on {load}",
+        )
+
+    def _set_up(self, env: Any, to_train: bool) -> None:
+        config = self.config = upgraded(self.config, self.spaces, self.is_atari)
+        algorithm, stored = config["algorithm"], config["agent"]
+        if "hidden_sizes" in self._changes:
+            stored.pop("hidden_size", None)
+        settings = recipes.checked_settings(algorithm, self.is_atari, stored | self._changes)
+        has_weights = self._source and self._source.weights
+        for name in self._changes.keys() & _IN_THE_WEIGHTS if has_weights else ():
+            if plain({"agent": settings})["agent"][name] != stored.get(name):
+                raise ValueError(f"{name} is part of the saved weights; leave it out.")
+        is_on_ray = config.get("ray", training.OFF) != training.OFF
+        if algorithm == "dqn" and is_on_ray and "replay_buffer" not in settings:
+            settings.setdefault("prioritized", True)  # As Ape-X is.
+        if isinstance(shown := settings.get("demonstrations"), str | os.PathLike):
+            settings["demonstrations"] = str(Path(shown).expanduser().absolute())
+        lacking = set(config.get("python_only", ())) - {"env", "env_args", *self._changes}
+        config |= {"agent": settings, "python_only": sorted(lacking)}
+        self._build(env, to_train)
+
+    def _build(self, env: Any, to_train: bool) -> None:
+        algorithm, whole, source = self.config["algorithm"], self.config["agent"], self._source
+        settings = {k: x for k, x in whole.items() if to_train or k not in _ONLY_FOR_TRAINING}
+        self._is_whole = len(settings) == len(whole)
+        with contextlib.ExitStack() as limits:
+            if source and source.weights is not None:
+                limits.enter_context(limited_to(source.path, source.weights))
+            self.agent, self._fast = recipes.build(algorithm, env, self.is_atari, settings)
+        spec = self.agent._network_spec
+        whole |= {name: spec[name] for name in _RECORDED if name in spec}
+
+    def _find_env(self) -> EnvMaker:
+        """The env that was passed, or else the one that the settings name. Imports nothing."""
+        config, env = self.config, self._env
+        if env is None and "env" not in config:
+            raise ValueError(
+                "The env was given as an object, so it has no name. Pass it to Learner.load, "
+                "or name it with --env."
+            )
+        is_stored = "env" in config and (env is None or env == config["env"])
+        if "env" in config and not is_stored:
+            config.pop("env_args", None)
+        arguments = config.get("env_args", {})
+        folder = config.get("env_path") if is_stored else None
+        if self._source and env is None:
+            folder = trust.require_trusted_env(self._source.path, config["env"], arguments, folder)
+        elif self._source and is_stored and not trust.is_trusted_env(env, arguments, folder):
+            folder = None  # The user has named a module, but the file would say which one.
+        env = config["env"] if is_stored else env
+        if self._source and arguments:
+            _logger.info("Making %r%s.", env, trust.describe_arguments(arguments))
+        return EnvMaker(env, arguments, config.get("max_episode_len"), folder)
+
+    def _adopt_env(self, maker: EnvMaker) -> None:
+        self._maker = maker
+        self.config |= {"env": maker.name or self._env, "env_path": maker.folder}
+        if maker.name:
+            trust.trust_env(maker.name, maker.arguments, maker.folder)
+
+
+class _Bookkeeper(Callback):
+    """Writes the settings only once the trainer has taken the folder for this run."""
+
+    def __init__(self, experiment: Experiment, config: Config) -> None:
+        self._experiment, self._config = experiment, config
+
+    def on_run_start(self, run: Run) -> None:
+        self._experiment.config, self._experiment.folder = self._config, Path(run.outdir)
+        replace_files(Path(run.outdir), {RUN_FILE: encode_config(plain(self._config))})
+
+    def on_run_end(self, run: Run) -> None:
+        self._experiment.steps = run.step

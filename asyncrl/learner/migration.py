@@ -1,0 +1,39 @@
+"""Settings stored in format 1, made to say in today's words what their run did."""
+
+from typing import Any
+
+from gymnasium import spaces
+
+from asyncrl.config.toml_file import Config
+from asyncrl.presets.algorithms import declarations
+from asyncrl.presets.features import Features
+from asyncrl.presets.recipes import HAVE_FAST_PRESET
+from asyncrl.presets.unused import unused_settings
+from asyncrl.typed import kinds_of
+
+_GAMMA_FOR_BOX = {"a3c": 0.9, "acer": 0.9, "impala": 0.9, "dqn": 0.95}
+
+
+def upgraded(config: Config, env: Any, is_atari: bool) -> Config:
+    """`env` needs only its spaces. The agent's settings are all in `config["agent"]`."""
+    if config.get("format") != 1:
+        return config
+    algorithm, settings = config["algorithm"], dict(config["agent"])
+    kinds = kinds_of(*declarations(algorithm))
+    for name, value in settings.items():  # Any text or number counted as a switch.
+        if kinds.get(name) in (bool, bool | None) or name == "centre_input":
+            settings[name] = bool(value)
+    for name in ("process_idx", "use_average_reward"):
+        settings.pop(name, None)
+    for name in unused_settings(algorithm, env.action_space, settings):
+        del settings[name]
+    if isinstance(env.action_space, spaces.Box):
+        settings.setdefault("gamma", _GAMMA_FOR_BOX[algorithm])
+    if "act_deterministically" in kinds and not is_atari:
+        settings.setdefault("act_deterministically", True)
+    if is_atari and algorithm in HAVE_FAST_PRESET and "hidden_sizes" in settings:
+        settings["fast_preset"] = False  # Only the other network recorded hidden_sizes.
+    features = Features(env.observation_space)
+    if len(features.images) == 1 and not features.vector_size:
+        settings.pop("hidden_sizes", None)  # It had no effect there.
+    return {k: x for k, x in config.items() if k != "format"} | {"agent": settings}
