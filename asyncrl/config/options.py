@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from asyncrl.checks import MAX_ACTORS, one_of, real_number, whole_number
-from asyncrl.typed import convert, read_value
+from asyncrl.typed import read_value
 
 ALGORITHMS = ("a3c", "acer", "one-step-q", "one-step-sarsa", "n-step-q", "dqn", "impala")
 MODES = ("async", "sync", "in-process")
@@ -56,7 +56,9 @@ def text(name: str, value: Any) -> str:
 
 
 def switch(name: str, value: Any) -> bool:
-    return bool(convert(name, value, bool))
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} is {value!r}; use true or false, without quotes.")
+    return value
 
 
 class Option(NamedTuple):

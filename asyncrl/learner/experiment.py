@@ -96,14 +96,17 @@ class Experiment:
         if folder == path and not (numbered_saves(folder) or any(folder.glob("*/model.pt"))):
             raise ValueError(f"The run in {folder} has no save yet; wait for one, or resume it.")
         save = find_saved_agent(path)
+        loaded = cls(config, env, Source(folder, read_weights(save)), changes, to_train=False)
+        rate = loaded.agent.optimizer.defaults["lr"]
         try:
-            loaded = cls(config, env, Source(folder, read_weights(save)), changes, to_train=False)
-            rate = loaded.agent.optimizer.defaults["lr"]
             loaded.agent.load(save)
         except MisfitError as error:
-            if env is None or env == config.get("env"):
+            if env is None:
                 raise
-            raise MisfitError(f"The run in {folder} does not fit {env}. {error}") from error
+            raise MisfitError(
+                f"The run in {folder} does not fit an env with {loaded.spaces[0]} and "
+                f"{loaded.spaces[1]}. Name one with the spaces that it learned on."
+            ) from error
         loaded.agent.optimizer.param_groups[0]["lr"] = rate  # A schedule may have ended at 0.
         return loaded
 
@@ -205,7 +208,7 @@ class Experiment:
         self._is_whole = len(settings) == len(whole)
         with contextlib.ExitStack() as limits:
             if source and source.weights is not None:
-                limits.enter_context(limited_to(source.path, source.weights))
+                limits.enter_context(limited_to(source.path, source.weights, self.spaces))
             self.agent, self._fast = recipes.build(algorithm, env, self.is_atari, settings)
         spec = self.agent._network_spec
         whole |= {name: spec[name] for name in _RECORDED if name in spec}

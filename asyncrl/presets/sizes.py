@@ -25,13 +25,15 @@ def checked_sizes(hidden_sizes: Sequence[int]) -> list[int]:
 
 
 @contextlib.contextmanager
-def limited_to(source: object, weights: dict[str, torch.Tensor]) -> Iterator[None]:
+def limited_to(
+    source: object, weights: dict[str, torch.Tensor], spaces: tuple[Any, Any]
+) -> Iterator[None]:
     """Refuse to build a network that is larger than the weights that it is to load."""
     # By their storage, since a view can claim any shape.
     tensors = filter(torch.is_tensor, weights.values())
     storages = {x.untyped_storage().data_ptr(): x for x in tensors}.values()
     count = sum(x.untyped_storage().nbytes() // x.element_size() for x in storages)
-    token = _STORED.set((source, count))
+    token = _STORED.set((f"{source} does not fit an env with {spaces[0]} and {spaces[1]}", count))
     try:
         yield
     finally:
@@ -41,11 +43,11 @@ def limited_to(source: object, weights: dict[str, torch.Tensor]) -> Iterator[Non
 def build_if_it_fits(build: Callable[[], nn.Module], hidden_sizes: list[int]) -> nn.Module:
     with _WithoutWeights():
         count = sum(x.numel() for x in build().parameters())
-    source, stored = _STORED.get((None, math.inf))
+    misfit, stored = _STORED.get((None, math.inf))
     if count > stored:
         raise MisfitError(
-            f"{source} does not fit this agent: it holds {stored:,} weights, but hidden_sizes of "
-            f"{hidden_sizes} and these spaces take {count:,}. Use its algorithm, env and layers."
+            f"{misfit}, and hidden_sizes of {hidden_sizes}: those take {count:,} weights, but it "
+            f"holds {stored:,}. Use the algorithm, env and layers that it learned with."
         )
     if (needed := count * _BYTES_A_WEIGHT) > (limit := memory_limit()):
         raise ValueError(

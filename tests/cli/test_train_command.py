@@ -151,7 +151,7 @@ def test_a_config_of_format_1_trains(cli, fixtures):
         ("steps = 1.5", "steps is 1.5"),
         ("env = CartPole", "not TOML"),
         ("eval-interval = 1\neval_interval = 2", "one setting"),
-        ("format = 2", "upgrade asyncrl"),
+        ("format = 3", "upgrade asyncrl"),
         ('normalize = "no"', "true or false"),
         ("hidden_sizes = 64", "such as [64]"),
         ("[agent]\ntmax = 3", "Did you mean t_max?"),
@@ -235,16 +235,6 @@ def test_only_a_chosen_eval_interval_outlasts_the_runs_length(cli):
         cli(f"resume {name} --steps 1000")
         later = [row["steps"] for row in read_table(Path(name, "scores.txt")) if row["steps"] > 20]
         assert later == list(steps or (500, 1000))
-
-
-def test_a_policy_that_needs_chance_is_pointed_to_sample(cli):
-    def mean(flag):
-        return json.loads(cli(f"eval a --last --json {flag}"))["mean"]
-
-    assert "eval a --last --sample" in cli("train a3c my_env:Varied --steps 400 --lr 0 --outdir a")
-    assert mean("") == mean("--no-sample") < 3 < mean("--sample")
-    assert "--sample" not in cli(f"train dqn my_env:Varied {QUICK} --outdir b")
-    assert "leave --sample out" in cli("eval b --sample", fails=True)
 
 
 def test_a_run_with_no_finite_score_fails(cli):

@@ -128,8 +128,8 @@ class Recorder:
         if dropped and not any(x.made for x in self._updates):
             problem = next(x.problem for x in self._updates if x.problem)
             raise FloatingPointError(
-                f"Nothing was learned: all {dropped} updates were dropped for a non-finite "
-                f"{problem}. Mend its source, then train again."
+                f"Nothing was learned: all {dropped} updates were dropped for NaN or infinity in "
+                f"the {problem}. Mend its source, then train again."
             )
 
     def checkpoint(self, step: int, files: messages.Files) -> None:
