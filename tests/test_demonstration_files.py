@@ -1,3 +1,4 @@
+import json
 import warnings
 
 import gymnasium as gym
@@ -151,3 +152,32 @@ def test_other_files_are_refused(tmp_path, fixtures):
         Demonstrations.load(fixtures / "replay-format-1.npz")
     with pytest.raises(ValueError, match="holds demonstrations"):
         EpisodicReplayBuffer().load(fixtures / "demonstrations-format-1.npz")
+
+
+@pytest.mark.parametrize("names_code", [False, True])
+def test_a_minari_dataset_without_spaces_runs_no_code(tmp_path, monkeypatch, names_code):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    minari = pytest.importorskip("minari")
+    episode = minari.data_collector.EpisodeBuffer(
+        observations=np.zeros((2, 4), np.float32),
+        actions=np.array([1]),
+        rewards=[1],
+        terminations=[True],
+        truncations=[False],
+    )
+    with warnings.catch_warnings(action="ignore"):
+        minari.create_dataset_from_buffers("pole-v0", [episode], env="CartPole-v1")
+    path = tmp_path / "pole-v0/data/metadata.json"
+    metadata = json.loads(path.read_text())
+    del metadata["action_space"]
+    code = {"entry_point": "os:makedirs", "kwargs": {"name": str(tmp_path / "ran")}}
+    metadata["env_spec"] = json.dumps(
+        json.loads(metadata["env_spec"]) | (code if names_code else {})
+    )
+    path.write_text(json.dumps(metadata))
+    if names_code:
+        with pytest.raises(ValueError, match=r"lacks its spaces.*os:makedirs"):
+            Demonstrations.load(tmp_path / "pole-v0")
+        assert not (tmp_path / "ran").exists()
+    else:
+        assert len(Demonstrations.load(tmp_path / "pole-v0")) == 1

@@ -51,3 +51,6 @@ class Callback:
 
     def _check_run(self, evaluates: bool, saves_best: bool) -> None:
         """Raise ValueError, before anything starts, if such a run does not suit."""
+
+    def _restore(self) -> None:
+        """Before the workers of a resumed run start, once its folder has the mirror's files."""

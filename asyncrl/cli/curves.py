@@ -15,6 +15,7 @@ _SCORES, _EPISODES, _PROGRESS = "scores.txt", "episodes.csv", "progress.csv"
 _SAME_EXPERIMENT = {"seed", "outdir", "env_path", "tensorboard", "checkpoint_seconds", *LENGTH}
 _SAME_EXPERIMENT |= {"eval_interval", "eval_seconds", "eval_episodes", "max_restarts"}
 _POINTS, _GAMES_IN_A_MEAN = 400, 100
+_BLOCK_BYTES = 1 << 20
 Table = dict[str, NDArray[np.float64]]
 
 
@@ -106,11 +107,27 @@ def _subject(settings: frozenset[tuple[str, str]]) -> set[tuple[str, str]]:
 
 def _read_table(path: Path) -> Table:
     """Rows that are not whole, as while a run is writing, are left out."""
-    lines = path.read_text("utf-8-sig", errors="replace").splitlines() if path.exists() else []
-    header, *rows = [*csv.reader(lines, delimiter="," if path.suffix == ".csv" else "\t")] or [[]]
-    cells = np.array([list(map(_number, row)) for row in rows if len(row) == len(header)])
+    if not path.exists():
+        return {}
+    delimiter = "," if path.suffix == ".csv" else "\t"
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        header = next(csv.reader([file.readline()], delimiter=delimiter)) or [""]
+        blocks = [np.empty((0, len(header)))]
+        while lines := file.readlines(_BLOCK_BYTES):
+            blocks.append(_read_rows(lines, delimiter, len(header)))
     names = ["steps" if name == "step" else name for name in header]
-    return dict(zip(names, cells.reshape(-1, len(names) or 1).T, strict=False))
+    return dict(zip(names, np.concatenate(blocks).T, strict=True))
+
+
+def _read_rows(lines: list[str], delimiter: str, width: int) -> NDArray[np.float64]:
+    whole = [line for line in lines if line.count(delimiter) == width - 1 and line.strip()]
+    if not whole:
+        return np.empty((0, width))
+    options: dict[str, Any] = {"delimiter": delimiter, "ndmin": 2, "comments": None}
+    try:
+        return np.loadtxt(whole, **options)
+    except ValueError:  # A cell is no number, which takes the slower way.
+        return np.loadtxt(whole, converters=_number, **options)
 
 
 def _number(cell: str) -> float:

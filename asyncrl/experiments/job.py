@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import multiprocessing
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -136,6 +137,10 @@ class Job:
         return self.settings.ray is not None or (is_impala and not self.in_process)
 
     @property
+    def forks(self) -> bool:
+        return self.settings.start_method == "fork" and not self.in_process
+
+    @property
     def process_count(self) -> int:
         return self.settings.processes + self.has_learner
 
@@ -149,6 +154,12 @@ class Job:
             raise TypeError(f"agent is {self.agent!r}; pass an asyncrl agent, or make_agent.")
         if self.settings.ray is not None:
             self._check_for_ray()
+        if self.has_learner and not hasattr(os, "pwrite"):
+            raise ValueError(
+                f"{type(self.agent).__name__}'s actors reach its learner through shared files, "
+                "which Windows lacks. Train in one process, with --mode in-process or "
+                "train_agent_with_evaluation, or use WSL."
+            )
         if self.settings.synchronous and (
             self.has_learner or not isinstance(self.agent, RolloutAgent)
         ):

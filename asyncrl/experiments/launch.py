@@ -13,12 +13,14 @@ import torch
 from asyncrl.agents import DQN
 from asyncrl.callbacks import Callback
 from asyncrl.checks import import_extra, require_extra
+from asyncrl.credentials import hide, secrets_in
 from asyncrl.experiments.job import Job
+from asyncrl.experiments.shared.signals import Signals
 from asyncrl.experiments.store.mirror import Mirror
+from asyncrl.experiments.store.remote import Remote
 from asyncrl.experiments.store.run_folder import RunFolder
 from asyncrl.experiments.supervisor.dispatcher import Dispatcher
 from asyncrl.experiments.supervisor.run import Context, Run
-from asyncrl.experiments.supervisor.signals import Signals
 from asyncrl.experiments.supervisor.starting_point import find_starting_point
 from asyncrl.storage.folders import PathLike
 
@@ -41,19 +43,26 @@ def launch(
     if settings.ray is not None:
         require_extra("ray", "ray")  # Only the gateway's process imports it.
     path, remote = Path(outdir).expanduser().absolute(), None
+    callbacks = list(callbacks) if isinstance(callbacks, Iterable) else callbacks
     dispatcher = Dispatcher(callbacks, job, path, logger)
     if mirror is not None:
-        remote = Mirror(mirror, mirror_options or {}, path, settings.keep_checkpoints, logger)
+        store = Remote(mirror, mirror_options or {})
+        remote = Mirror(store, path, settings.keep_checkpoints, logger)
     folder, signals = RunFolder(path, remote, logger), Signals()
-    hint = f"To go on: {resume_command}" if resume_command else "To go on, pass resume=True."
+    hint = "To go on, pass resume=True."
+    if resume_command:
+        hint = f"To go on: {hide(resume_command, secrets_in([mirror, mirror_options]))}"
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(folder.unlock)
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # Idle threads spin, on cores that the workers need.
         state, is_complete = find_starting_point(job, folder, remote, resume, logger)
+        for callback in callbacks if resume or settings.step_offset else ():
+            callback._restore()
         if is_complete:
-            dispatcher.replay_end(state)
-            return [], None
+            with signals, remote.uploading(signals) if remote else contextlib.nullcontext():
+                dispatcher.replay_end(state)
+            return [], signals.stop
         job = _for_callbacks(job, dispatcher, state.step)
         cleanup.callback(job.agent._forget_rollout)
         if isinstance(job.agent, DQN):

@@ -11,8 +11,8 @@ from asyncrl.callbacks import Callback
 from asyncrl.checks import MAX_ACTORS, MAX_WORKERS, whole_number
 from asyncrl.experiments.job import Job, Settings, default_start_method
 from asyncrl.experiments.launch import launch
+from asyncrl.experiments.shared.signals import pass_on
 from asyncrl.experiments.supervisor.processes import Supervisor
-from asyncrl.experiments.supervisor.signals import pass_on
 from asyncrl.storage.folders import PathLike
 from asyncrl.utils import available_cores
 from asyncrl.utils.seeds import last_seed

@@ -8,8 +8,8 @@ from asyncrl.agents import Agent
 from asyncrl.callbacks import Callback
 from asyncrl.experiments.job import Job, Settings
 from asyncrl.experiments.launch import launch
+from asyncrl.experiments.shared.signals import pass_on
 from asyncrl.experiments.supervisor.in_process import InProcess
-from asyncrl.experiments.supervisor.signals import pass_on
 from asyncrl.storage.folders import PathLike
 from asyncrl.utils.seeds import last_seed
 

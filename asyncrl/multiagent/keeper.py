@@ -60,7 +60,7 @@ class Keeper(Callback):
         self._has_new_saves = True
         self._error: OSError | None = None
 
-    def restore_replay(self) -> None:
+    def _restore(self) -> None:
         """Before the workers start, since they must map the same memory."""
         for buffer, folder in self._replays:
             load_transitions(buffer, folder, self._logger)

@@ -13,7 +13,13 @@ from asyncrl.experiments.store.checkpoints import SCORES, read_checkpoint
 from asyncrl.multiagent.bundle import unbundle
 from asyncrl.multiagent.table import STATISTICS
 from asyncrl.storage import folders
-from asyncrl.storage.saved_agent import MANIFEST, encode_json, numbered_saves, read_manifest
+from asyncrl.storage.saved_agent import (
+    MANIFEST,
+    encode_json,
+    numbered_saves,
+    read_manifest,
+    read_state,
+)
 
 _COUNTS = ("steps", "episodes", "elapsed")
 _CANDIDATE = ".evaluated-"
@@ -76,7 +82,13 @@ class MemberFolder:
         return sorted((int(path.name.removeprefix(_CANDIDATE)), path) for path in paths)
 
     def _is_better(self, score: float) -> bool:
-        best = _manifest_if_whole(folders.locate_folder(self.path / "best")).get("score")
+        folder = folders.locate_folder(self.path / "best")
+        best = _manifest_if_whole(folder).get("score")
+        try:
+            for path in {folder / "model.pt", *folder.glob("*.pt")}:
+                read_state(path)
+        except ValueError:  # Any score beats weights that are lost.
+            best = None
         return math.isfinite(score) and (best is None or score > best)
 
     def _take_share(self, save: Path) -> None:

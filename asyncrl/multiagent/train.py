@@ -76,8 +76,6 @@ def train_async(
 
     folders = folders_of(players, Path(outdir).expanduser().absolute())
     keeper = Keeper(players, folders, options.get("logger") or _logger)
-    if options.get("resume") or options.get("step_offset"):
-        keeper.restore_replay()
     given = {name: _listed(name, options.get(name, ())) for name in _LISTS}
     if any(given.values()):
         given["global_step_hooks"].append(lambda env, agent, step: agent._agree_on_settings())

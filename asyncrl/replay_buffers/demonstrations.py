@@ -1,10 +1,12 @@
 """Recorded episodes, for an agent to learn from. docs/formats.md describes their file."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import gymnasium as gym
 import numpy as np
 
 from asyncrl.checks import import_extra
@@ -160,6 +162,22 @@ def _open_minari(folder: Path) -> Any:
         raise ValueError(f"{folder} is no Minari dataset; name one's folder, or a .npz file.")
     minari = import_extra("minari", "minari")
     try:
-        return minari.MinariDataset(data)
-    except (OSError, ValueError, KeyError, AssertionError) as error:
+        if not (code := _code_to_run(json.loads((data / "metadata.json").read_bytes()))):
+            return minari.MinariDataset(data)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, AssertionError) as error:
         raise ValueError(f"Cannot read the Minari dataset in {folder}: {error!r}.") from error
+    raise ValueError(
+        f"The Minari dataset in {folder} lacks its spaces, so Minari would make the env that it "
+        f"names: {code}. If you trust that, pass Demonstrations.load a minari.MinariDataset."
+    )
+
+
+def _code_to_run(metadata: dict[str, Any]) -> dict[str, Any] | None:
+    """What Minari would call to find missing spaces, unless that is an env as it is registered."""
+    if {"observation_space", "action_space"} <= metadata.keys():
+        return None
+    spec = json.loads(metadata["env_spec"])
+    call = {name: spec.get(name) for name in ("entry_point", "kwargs", "additional_wrappers")}
+    known = gym.registry.get(spec["id"])
+    is_registered = known and list(call.values()) == [known.entry_point, known.kwargs, []]
+    return None if is_registered else call

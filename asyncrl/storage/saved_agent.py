@@ -13,6 +13,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from asyncrl.credentials import hide
 from asyncrl.storage.folders import PathLike, locate_folder
 
 FORMAT = 1
@@ -64,10 +65,13 @@ def read_weights(folder: Path) -> dict[str, Any]:
 
 
 def encode_json(fields: Mapping[str, Any]) -> bytes:
+    """JSON without any credentials."""
+
     def convert(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else str(value)
 
-    return json.dumps(fields, indent=2, default=convert).encode() + b"\n"
+    plain = json.loads(json.dumps(fields, default=convert))
+    return json.dumps(hide(plain), indent=2).encode() + b"\n"
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

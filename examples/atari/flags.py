@@ -10,9 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-import fsspec
-
 from asyncrl.experiments import saved_metadata
+from asyncrl.experiments.store.remote import SECONDS_TO_ANSWER, Remote
 from asyncrl.utils import available_cores
 from asyncrl.wrappers.atari_wrappers import game_name
 
@@ -167,9 +166,9 @@ class Parser(argparse.ArgumentParser):
             self.error('--tensorboard needs an extra; run pip install ".[tensorboard]"')
         if args.mirror:
             try:
-                fsspec.get_filesystem_class(fsspec.utils.get_protocol(args.mirror))
+                Remote(args.mirror, {})
             except (ValueError, ImportError) as error:
-                self.error(f'--mirror cannot be used: {error}. For s3://, run pip install ".[s3]"')
+                self.error(str(error))
 
 
 def flags_of_run(folder: str, mirror: str | None) -> dict[str, Any]:
@@ -177,8 +176,10 @@ def flags_of_run(folder: str, mirror: str | None) -> dict[str, Any]:
         return {**saved_metadata(folder).get("flags", {}), "load": ""}
     path = Path(folder).expanduser() / "args.txt"
     if mirror and not path.exists():
-        with contextlib.suppress(Exception), fsspec.open(f"{mirror.rstrip('/')}/args.txt") as file:
-            return {**json.load(file), "load": ""}  # The trainer reports a store that is down.
+        remote = Remote(mirror, {})
+        # A store that is down is an error, or the run would resume with other flags than its own.
+        if content := remote.ask(lambda: remote.read_if_present("args.txt"), SECONDS_TO_ANSWER):
+            return {**json.loads(content), "load": ""}
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError) as error:

@@ -183,8 +183,8 @@ def test_what_cannot_be_saved_fails_the_run_but_not_its_save(tmp_path):
             run.saved["thing"] = object()
 
     with pytest.raises(TypeError, match=r"Cannot save callbacks\.Hoarder-1\.thing"):
-        run("async", tmp_path, Hoarder())
-    assert (tmp_path / "0_except/model.pt").exists()
+        run("async", tmp_path, Hoarder(), step_offset=10)
+    assert (tmp_path / "10_except/model.pt").exists()
 
 
 @pytest.mark.parametrize("mode", ["async", "synchronous"])

@@ -54,15 +54,31 @@ def encode_checkpoint(agent_files: Files, manifest: dict[str, Any], state: RunSt
     return {**files, MANIFEST: encode_json({**manifest, "step": state.step, "run": run})}
 
 
-def read_checkpoint(folder: Path) -> RunState:
-    """Raises ValueError unless every file is as it was written."""
+def read_save(folder: Path) -> Files:
+    """The files of a save. Raises ValueError unless each is as it was written."""
     manifest = read_manifest(folder)
     try:
-        run, files = manifest["run"], {}
-        for name, digest in run["sha256"].items():
-            files[name] = (folder / Path(name).name).read_bytes()
-            if hashlib.sha256(files[name]).hexdigest() != digest:
-                raise ValueError(f"{folder / name} is damaged.")
+        names = [MANIFEST, *manifest["run"]["sha256"]]
+        files = {name: (folder / Path(name).name).read_bytes() for name in names}
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{folder} has no {MANIFEST} that describes a run.") from error
+    except OSError as error:
+        raise ValueError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    verify_save(manifest, files, folder)
+    return files
+
+
+def verify_save(manifest: dict[str, Any], files: Files, folder: Path) -> None:
+    for name, digest in manifest["run"]["sha256"].items():
+        if name not in files or hashlib.sha256(files[name]).hexdigest() != digest:
+            raise ValueError(f"{folder / name} is damaged.")
+
+
+def read_checkpoint(folder: Path) -> RunState:
+    """Raises ValueError unless every file is as it was written."""
+    files, manifest = read_save(folder), read_manifest(folder)
+    try:
+        run = manifest["run"]
         pending = [
             Evaluation(step, episodes, elapsed, _without_prefix(files, _prefix(step)))
             for step, episodes, elapsed in run["pending"]
@@ -80,8 +96,6 @@ def read_checkpoint(folder: Path) -> RunState:
         )
     except (KeyError, TypeError) as error:
         raise ValueError(f"{folder} has no {MANIFEST} that describes a run.") from error
-    except OSError as error:
-        raise ValueError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
 def newest_checkpoint(outdir: Path, logger: logging.Logger) -> tuple[Path, RunState] | None:

@@ -10,14 +10,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from asyncrl.credentials import hide, hide_in_command, secrets_in
 from asyncrl.storage.folders import PathLike, check_writable, replace_files
 from asyncrl.storage.saved_agent import encode_json
 
+# No diff, since uncommitted lines may hold a key in any form.
 _GIT_RECORDS = {
     "git-head.txt": ["rev-parse", "HEAD"],
     "git-status.txt": ["status"],
     "git-log.txt": ["log", "--max-count=20"],
-    "git-diff.txt": ["diff", "HEAD"],
 }
 
 
@@ -32,7 +33,7 @@ def prepare_output_dir(
     """Make `basedir/<timestamp>`, or `basedir/exp_id`, and return its path.
 
     It gets args.txt, command.txt, start.txt and, inside a git checkout, git-*.txt.
-    Environment variables are never recorded, since they may hold secrets.
+    Passwords, tokens and keys are hidden, and environment variables are never recorded.
 
     Args:
         args: A dict, dataclass or argparse namespace.
@@ -45,11 +46,13 @@ def prepare_output_dir(
     now, base = datetime.datetime.now(), Path(basedir or ".").expanduser()
     stamp = now.strftime(time_format)
     check_writable(base / (exp_id or stamp))
+    secrets = secrets_in(settings)
+    command = hide_in_command(sys.argv if argv is None else argv, secrets)
     files = {
         "args.txt": encode_json(settings),
-        "command.txt": shlex.join(sys.argv if argv is None else argv).encode(errors="replace"),
+        "command.txt": shlex.join(command).encode(errors="replace"),
         "start.txt": now.isoformat().encode(),
-        **_git_records(),
+        **{name: hide(text, secrets).encode() for name, text in _git_records().items()},
     }
     folder = base / exp_id if exp_id else _make_new_folder(base, stamp)
     if make_backup and folder.exists() and any(folder.iterdir()):
@@ -70,12 +73,12 @@ def _make_new_folder(base: Path, name: str) -> Path:
             folder = base / f"{name}-{copies}"
 
 
-def _git_records() -> dict[str, bytes]:
+def _git_records() -> dict[str, str]:
     try:
         return {
             name: subprocess.run(
                 ["git", *words], capture_output=True, check=True, timeout=10
-            ).stdout
+            ).stdout.decode(errors="replace")
             for name, words in _GIT_RECORDS.items()
         }
     except (OSError, subprocess.SubprocessError):

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import logging
 import re
+import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -30,15 +31,16 @@ from asyncrl.trees import leaves
 _logger = logging.getLogger(__name__)
 _NAME = re.compile(r"(\d+)-(\d+)\.npz")
 SECONDS_BETWEEN_FILES = 10
+SECONDS_BETWEEN_TRIES = 5
 
 
 class ReplayFolder:
-    """The supervisor's side. Replay can be refilled, so a write that fails is only reported."""
+    """The supervisor's side. A write that fails is kept and tried again, until it is evicted."""
 
     def __init__(self, path: Path, logger: logging.Logger) -> None:
         self.path, self._logger = path, logger
         self._unwritten: dict[str, bytes | None] = {}
-        self._has_warned = False
+        self._retry_at = 0.0
 
     def files(self, worker: int) -> list[Path]:
         return [path for _, owner, path in self._list() if owner == worker]
@@ -58,20 +60,37 @@ class ReplayFolder:
     def note(self, file: ReplayFile) -> None:
         self._unwritten[file.name] = file.content
 
-    def flush(self) -> None:
-        while self._unwritten:
-            name = next(iter(self._unwritten))
-            content = self._unwritten.pop(name)
+    def flush(self, *, now: bool = False) -> None:
+        if not now and time.monotonic() < self._retry_at:
+            return
+        error = self._write()
+        if error and now:  # There may be no later chance.
+            error = self._write()
+        if error:
+            if not self._retry_at:
+                cause = error.strerror or error
+                self._logger.warning("Cannot save replay: %s. Saving is tried again.", cause)
+            self._retry_at = time.monotonic() + SECONDS_BETWEEN_TRIES
+
+    def discard(self) -> None:
+        self._unwritten.clear()
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def _write(self) -> OSError | None:
+        """After a failure it only deletes, which may make room."""
+        failure = None
+        for name, content in list(self._unwritten.items()):
             try:
                 if content is None:
                     (self.path / name).unlink(missing_ok=True)
+                elif failure:
+                    continue
                 else:
                     replace_files(self.path, {name: content})
+                del self._unwritten[name]
             except OSError as error:
-                if not self._has_warned:
-                    cause = error.strerror or error
-                    self._logger.warning("Cannot save replay: %s. A resume will refill it.", cause)
-                self._has_warned = True
+                failure = failure or error
+        return failure
 
     def _list(self) -> list[tuple[int, int, Path]]:
         matches = [(_NAME.fullmatch(path.name), path) for path in self.path.glob("*.npz")]

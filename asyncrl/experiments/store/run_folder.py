@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import logging
 import math
 import time
@@ -11,14 +12,14 @@ from pathlib import Path
 import filelock
 
 from asyncrl.experiments.shared.messages import Files
-from asyncrl.experiments.store.checkpoints import SCORES
+from asyncrl.experiments.shared.signals import Signals
+from asyncrl.experiments.store.checkpoints import SCORES, read_save
 from asyncrl.experiments.store.mirror import Mirror
-from asyncrl.experiments.store.replay_files import ReplayFolder
+from asyncrl.experiments.store.replay_files import SECONDS_BETWEEN_TRIES, ReplayFolder
 from asyncrl.storage import folders
-from asyncrl.storage.saved_agent import MANIFEST, numbered_saves, read_manifest
+from asyncrl.storage.saved_agent import MANIFEST, NewerFormatError, numbered_saves, read_manifest
 
 EPISODES, PROGRESS = "episodes.csv", "progress.csv"
-_SECONDS_BETWEEN_TRIES = 5.0
 
 
 class RunFolder:
@@ -66,8 +67,17 @@ class RunFolder:
         return path.read_text(encoding="utf-8-sig") if path.exists() else ""
 
     def saved_score(self, name: str) -> float | None:
-        """The score that `best` or `successful` earned."""
-        return read_manifest(folders.locate_folder(self.path / name)).get("score")
+        """The score that `best` or `successful` earned. None if that save is absent or damaged."""
+        folder = folders.locate_folder(self.path / name)
+        try:
+            if folder.exists():
+                read_save(folder)
+            return read_manifest(folder).get("score")
+        except NewerFormatError:
+            raise
+        except ValueError as problem:
+            self._logger.warning("Skipping %s/: %s", name, problem)
+            return None
 
     def begin(self, step: int, scores: str, progress_columns: Sequence[str]) -> None:
         """Drop what an earlier call logged past `step`, and the remains of its unfinished saves."""
@@ -76,6 +86,12 @@ class RunFolder:
         self.write_file(SCORES, scores.encode())
         self._begin_table(EPISODES, ("step", "elapsed", "worker", "score", "length"), step)
         self._begin_table(PROGRESS, progress_columns, step)
+        if self._mirror:
+            self._mirror.notify()
+
+    def finish_uploads(self, signals: Signals) -> None:
+        if self._mirror:
+            self._mirror.close(signals)
 
     def add_episode(self, *cells: float) -> None:
         self._add_row(EPISODES, cells)
@@ -87,11 +103,11 @@ class RunFolder:
         self._unwritten[name] = functools.partial(folders.replace_files, self.path, {name: content})
 
     def write_folder(self, name: str, step: int, files: Files) -> None:
-        self._unwritten[name] = functools.partial(self._write_folder, name, step, files)
+        self._unwritten[name] = functools.partial(self._write_folder, name, files)
 
     def write_checkpoint(self, step: int, files: Files, keep: int) -> None:
         def write() -> None:
-            self._write_folder(f"{step}_checkpoint", step, files)
+            self._write_folder(f"{step}_checkpoint", files)
             self.new_checkpoints.append(self.path / f"{step}_checkpoint")
             saves = numbered_saves(self.path)
             older = [path for at, path in saves if at < step and path.name.endswith("_checkpoint")]
@@ -113,7 +129,7 @@ class RunFolder:
             except OSError as error:
                 failure = failure or error
         if failure:
-            self._retry_at = time.monotonic() + _SECONDS_BETWEEN_TRIES
+            self._retry_at = time.monotonic() + SECONDS_BETWEEN_TRIES
             if not self.write_error and not now:
                 self._logger.warning(
                     "Cannot write to %s: %s. Training goes on, and saving is tried again.",
@@ -121,24 +137,28 @@ class RunFolder:
                     failure.strerror or failure,
                 )
         self.write_error = failure
-        self.replay.flush()  # Last, so that the weights get what room there is.
+        self.replay.flush(now=now)  # Last, so that the weights get what room there is.
 
     def is_written(self, name: str) -> bool:
         return name not in self._unwritten
 
-    def _write_folder(self, name: str, step: int, files: Files) -> None:
+    def _write_folder(self, name: str, files: Files) -> None:
         folders.replace_folder(self.path / name, files)
         if self._mirror:
-            self._mirror.upload(name, step, files)
+            self._mirror.notify()
 
     def _begin_table(self, name: str, columns: Sequence[str], step: int) -> None:
         path = self.path / name
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        rows = [line for line in lines if _is_row_up_to(line, step)]
-        if rows and lines[0].startswith(b"step,"):  # Those rows fit their own header.
-            columns = lines[0].decode(errors="replace").strip().split(",")
+        rows = bytearray()
+        with path.open("rb") if path.exists() else io.BytesIO() as file:
+            header = file.readline()
+            file.seek(0)
+            for line in file:
+                rows += line if _is_row_up_to(line, step) else b""
+        if rows and header.startswith(b"step,"):  # Those rows fit their own header.
+            columns = header.decode(errors="replace").strip().split(",")
         self._columns[name], self._new_rows[name] = columns, bytearray()
-        self.write_file(name, b"".join([_line(columns), *rows]))
+        self.write_file(name, _line(columns) + rows)
 
     def _add_row(self, name: str, cells: Sequence[float]) -> None:
         self._new_rows[name] += _line(cells)
@@ -154,8 +174,21 @@ class RunFolder:
 
 
 def holds_run(path: Path) -> bool:
-    names = (SCORES, MANIFEST, "best", "successful")
-    return any((path / name).exists() for name in names) or bool(numbered_saves(path))
+    return holds_results(path) or any(path.glob("replay/*.npz"))
+
+
+def holds_results(path: Path) -> bool:
+    """Whether the folder has a save or a score. Logs that end at their headers are neither."""
+    has_save = any((path / name).exists() for name in (MANIFEST, "best", "successful"))
+    has_rows = _has_rows(path / SCORES) or _has_rows(path / EPISODES)
+    return has_save or has_rows or bool(numbered_saves(path))
+
+
+def _has_rows(table: Path) -> bool:
+    if not table.is_file():
+        return False
+    with table.open("rb") as file:
+        return not file.readline().startswith(b"step") or bool(file.read(1))
 
 
 def _line(cells: Sequence[object]) -> bytes:

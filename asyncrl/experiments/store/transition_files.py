@@ -57,6 +57,7 @@ class TransitionJournal:
             self._write(_name(self._files.pop(0)), None)
         if with_state:
             self._write(_STATE, encode_transitions(store, range(stop, stop), True))
+            self._folder.flush(now=True)
 
     def _write(self, name: str, content: bytes | None) -> None:
         self._folder.note(ReplayFile(name, content))

@@ -1,6 +1,9 @@
 """A run whose one worker is the caller's own process."""
 
 import contextlib
+import os
+import signal
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +13,9 @@ import torch
 from asyncrl.episodes import Player, game_goes_on
 from asyncrl.experiments.shared import messages
 from asyncrl.experiments.shared.counters import STOPPING
-from asyncrl.experiments.supervisor.run import Run
+from asyncrl.experiments.shared.signals import Interrupted
+from asyncrl.experiments.supervisor.run import Context, Run
+from asyncrl.experiments.supervisor.watchdog import watching
 from asyncrl.experiments.workers.worker import Worker
 from asyncrl.utils.seeds import separate_stream
 
@@ -19,7 +24,10 @@ _SET_BY_WORKER = ("training", "process_idx", "_moves", "_figures", "_last_step")
 
 
 class InProcess(Run):
-    _next_tick = 0.0
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._next_tick = 0.0
+        self._recording = threading.Lock()  # The watchdog's thread may save too.
 
     def _train(self) -> None:
         agent, distribution = self._job.agent, torch.distributions.Distribution
@@ -31,23 +39,42 @@ class InProcess(Run):
             restore.callback(torch.set_flush_denormal, torch.tensor(1e-30).mul(1e-10).item() == 0)
             distribution.set_default_validate_args(False)
             torch.set_flush_denormal(True)
-            worker.run()
+            with (
+                contextlib.suppress(Interrupted),
+                watching(self._signals, lambda: self._board.heartbeats[0], self._save_and_exit),
+            ):
+                self._signals.may_interrupt = True
+                worker.run()
 
     def _receive(self, message: Any) -> None:
-        if isinstance(message, messages.Ready):
-            self._begin(message)
-        else:
-            self._handle(0, message)
+        with self._recording:
+            self._signals.may_interrupt = False
+            if isinstance(message, messages.Ready):
+                self._begin(message)
+            else:
+                self._handle(0, message)
         self._poll()
 
     def _poll(self) -> None:
-        if self._has_begun and time.monotonic() >= self._next_tick:
-            self._tick()
-            self._next_tick = time.monotonic() + _SECONDS_BETWEEN_TICKS
-        elif self._has_begun and self._callbacks.counts_steps:
-            self._callbacks.tick()
-        if self._should_stop():
-            self._board.phase[0] = STOPPING
+        with self._recording:
+            self._signals.may_interrupt = False
+            if self._has_begun and time.monotonic() >= self._next_tick:
+                self._tick()
+                self._next_tick = time.monotonic() + _SECONDS_BETWEEN_TICKS
+            elif self._has_begun and self._callbacks.counts_steps:
+                self._callbacks.tick()
+            if self._should_stop():
+                self._board.phase[0] = STOPPING
+        self._signals.may_interrupt = True
+
+    def _save_and_exit(self) -> None:
+        """After Ctrl-C the process lives on, since it may be a notebook's."""
+        with self._recording:
+            if self._has_begun:
+                self._save_and_report()
+            if self._signals.stop == signal.SIGTERM:
+                self._folder.finish_uploads(self._signals)
+                os._exit(128 + signal.SIGTERM)
 
 
 class _OwnWorker(Worker):

@@ -14,7 +14,8 @@ import torch.multiprocessing
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
 from asyncrl.experiments.shared.counters import STARTING, STOPPING, Board
-from asyncrl.experiments.supervisor.signals import STACK_SIGNAL, held_for_child
+from asyncrl.experiments.shared.signals import STACK_SIGNAL, held_for_child
+from asyncrl.experiments.supervisor.fork_server import ForkServer
 from asyncrl.experiments.workers.main import Parcel, worker_main
 from asyncrl.experiments.workers.worker import Assignment
 
@@ -56,12 +57,22 @@ class Pool:
         self._job, self._board = job, board
         self._children: dict[int, _Child] = {}
         self._last_tick = time.monotonic()
+        self._fork_server: ForkServer | None = None
 
     def __len__(self) -> int:
         return len(self._children)
 
     def __contains__(self, index: int) -> bool:
         return index in self._children
+
+    def prepare_restarts(self) -> None:
+        """Call this before any thread starts."""
+
+        def replace(assignment: Assignment, outbox: socket.socket, stacks: socket.socket) -> None:
+            worker_main(Parcel(self._job, self._board, assignment), outbox, stacks, [])
+
+        if self._job.settings.max_restarts and self._job.forks:
+            self._fork_server = ForkServer(replace, self._sockets())
 
     def start(self, assignment: Assignment) -> None:
         method = self._job.settings.start_method
@@ -71,9 +82,7 @@ class Pool:
 
             resource_tracker.ensure_running()  # Starting it would unblock the held signals.
         (inbox, outbox), (stacks, stacks_out) = socket.socketpair(), socket.socketpair()
-        ours = [inbox, stacks]
-        for child in self._children.values():
-            ours += [child.inbox.connection, child.stacks]
+        ours = [inbox, stacks, *self._sockets()]
         parcel = Parcel(self._job, self._board, assignment)
         process = context.Process(
             target=worker_main,
@@ -82,7 +91,11 @@ class Pool:
         )
         with outbox, stacks_out, held_for_child():
             try:
-                process.start()
+                server = self._fork_server
+                if served := server and server.start(assignment, outbox, stacks_out):
+                    process = served
+                else:
+                    process.start()
             except BaseException:
                 inbox.close()
                 stacks.close()
@@ -93,9 +106,8 @@ class Pool:
         """Wait briefly, and give the (worker, message) pairs that have come."""
         children = list(self._children.items())
         sources = [c.inbox.connection for _, c in children if c.inbox.is_open]
-        multiprocessing.connection.wait(
-            sources + [c.process.sentinel for _, c in children], _POLL_SECONDS
-        )
+        sentinels = [c.process.sentinel for _, c in children if c.process.sentinel is not None]
+        multiprocessing.connection.wait(sources + sentinels, _POLL_SECONDS)
         # Time in which this process did not run either, such as a laptop's sleep, is no stall.
         now = time.monotonic()
         tick, self._last_tick = min(now - self._last_tick, _LONGEST_TICK), now
@@ -115,6 +127,11 @@ class Pool:
             child.process.kill()
         while self._children:
             self._children.popitem()[1].end()
+        if self._fork_server:
+            self._fork_server.close()
+
+    def _sockets(self) -> list[socket.socket]:
+        return [x for c in self._children.values() for x in (c.inbox.connection, c.stacks)]
 
     def _check(self, index: int, child: _Child, tick: float) -> list[Any]:
         exit_code = child.process.exitcode  # Before reading, so that no last message is missed.

@@ -8,11 +8,10 @@ from asyncrl.agents.dqn_progress import LearnerPlan
 from asyncrl.errors import WorkerError
 from asyncrl.experiments.shared import messages
 from asyncrl.experiments.shared.counters import STOPPING
+from asyncrl.experiments.shared.signals import SECONDS_TO_STOP
 from asyncrl.experiments.supervisor.pool import SECONDS_TO_CLOSE, Pool
 from asyncrl.experiments.supervisor.run import Context, Run
 from asyncrl.experiments.workers.learner import UpdateHooks
-
-_SECONDS_TO_STOP = 3
 
 
 class Supervisor(Run):
@@ -34,6 +33,7 @@ class Supervisor(Run):
         try:
             self._start_workers()
             if not self._should_stop():
+                self._pool.prepare_restarts()
                 self._begin(self._ready[0])
                 if self._hooks:
                     self._hooks.start()
@@ -47,7 +47,7 @@ class Supervisor(Run):
         finally:
             self._pool.kill_all()
             if self._hooks:
-                self._hooks.close(_SECONDS_TO_STOP)
+                self._hooks.close(SECONDS_TO_STOP)
 
     def _start_workers(self) -> None:
         """The first goes alone, to show that the agent fits the env before anything is written."""
@@ -86,7 +86,7 @@ class Supervisor(Run):
                 self._restarts += 1
                 limit = self._settings.max_restarts
                 self._logger.warning("%s\nRestart %d of %d.", report, self._restarts, limit)
-                self._pool.remove(index, _SECONDS_TO_STOP)
+                self._pool.remove(index, SECONDS_TO_STOP)
                 recorder = self._recorder
                 for stand_in in recorder.stand_ins(recorder.step, recorder.snapshot()):
                     recorder.scoreboard.begin(stand_in)
@@ -115,7 +115,7 @@ class Supervisor(Run):
         start = time.monotonic()
         while self._pool:
             hurry = self._failure or self._callbacks.failure or self._signals.stop
-            if time.monotonic() - start > (_SECONDS_TO_STOP if hurry else SECONDS_TO_CLOSE):
+            if time.monotonic() - start > (SECONDS_TO_STOP if hurry else SECONDS_TO_CLOSE):
                 break
             self._listen()
         for index, reason in self._lost.items():

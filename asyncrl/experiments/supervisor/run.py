@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import hashlib
 import logging
 import signal
 import sys
@@ -12,12 +13,12 @@ from asyncrl.agents import DQN
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
 from asyncrl.experiments.shared.counters import RUNNING, STOPPING, Board
+from asyncrl.experiments.shared.signals import Signals
 from asyncrl.experiments.store.checkpoints import RunState
-from asyncrl.experiments.store.run_folder import RunFolder
+from asyncrl.experiments.store.run_folder import RunFolder, holds_results
 from asyncrl.experiments.store.transition_files import TransitionJournal
 from asyncrl.experiments.supervisor.dispatcher import Dispatcher
 from asyncrl.experiments.supervisor.recorder import Recorder
-from asyncrl.experiments.supervisor.signals import Signals
 from asyncrl.experiments.workers.profile import format_profile
 from asyncrl.experiments.workers.worker import Assignment
 from asyncrl.utils.seeds import derive_seed
@@ -47,6 +48,7 @@ class Run(abc.ABC):
         self._profiles: dict[int, messages.Profiled] = {}
         self._failure: Exception | None = None
         self._has_begun = False
+        self._first_model = None if state.step else self._model_digest()
         self._journal = None
         if isinstance(agent := self._job.agent, DQN):
             self._journal = TransitionJournal(agent.replay_buffer, self._folder.replay)
@@ -179,11 +181,29 @@ class Run(abc.ABC):
             return f"the budget of {settings.max_updates:,} updates is spent"
         return f"the budget of {settings.steps:,} steps is spent"
 
+    def _model_digest(self) -> bytes:
+        return hashlib.sha256(self._recorder.snapshot().get("model.pt", b"")).digest()
+
+    def _has_nothing_to_save(self) -> bool:
+        """Whether a new run ended before any game, save or update."""
+        self._folder.flush(now=True)
+        if self._first_step or holds_results(self._folder.path) or self._recorder.episodes:
+            return False
+        try:
+            is_untrained = self._model_digest() == self._first_model
+        except FloatingPointError:
+            return True
+        # Acting may move running statistics, before the first step has even been taken.
+        return is_untrained or self._recorder.step <= sum(self._starts)
+
     def _save_and_report(self) -> None:
         recorder, folder = self._recorder, self._folder
         self._note_callback_failure()
         cut_short = bool(self._failure or self._signals.stop)
         recorder.adopt_settings()
+        if self._failure and self._has_nothing_to_save():
+            folder.replay.discard()  # The same call can then be made again.
+            return
         name = "successful"
         if recorder.success is None:
             try:

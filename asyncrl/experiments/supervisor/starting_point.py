@@ -26,18 +26,19 @@ def find_starting_point(
         folder.lock()
     if not goes_on:
         folder.require_no_run()
-        if mirror and mirror.holds_run():
-            raise ValueError("The mirror already holds a run. Pass resume=True, or another URL.")
-    elif mirror and resume:
-        mirror.fetch()
+    if mirror and mirror.open(resume) and not goes_on:
+        raise ValueError("The mirror already holds a run. Pass resume=True, or another URL.")
 
     found = newest_checkpoint(folder.path, logger) if resume else None
+    best_score = folder.saved_score("best")
     if found is None:
         state = RunState(step=settings.step_offset, scores=folder.read_scores())
         if resume and not state.step and state.scores:
             logger.warning("%s has no checkpoint yet, so the run starts again.", folder.path)
     else:
         path, state = found
+        if settings.save_best_so_far_agent and best_score is None and state.best_score is not None:
+            logger.warning("%s has lost best/. The next evaluation writes a new one.", folder.path)
         score = folder.saved_score("successful")
         has_succeeded = score is not None and settings.is_success(score)
         save = locate_folder(folder.path / "successful") if has_succeeded else path
@@ -64,8 +65,8 @@ def find_starting_point(
     groups = [x for part in job.agent._parts().values() for x in getattr(part, "param_groups", [])]
     if groups and not job.step_hooks and all(group.get("lr") == 0 for group in groups):
         logger.warning("The learning rate is 0, and no hook sets it. Was it loaded from a save?")
-    best_scores = [x for x in (state.best_score, folder.saved_score("best")) if x is not None]
-    state.best_score = max(best_scores, default=None)
+    if settings.save_best_so_far_agent or state.best_score is None:
+        state.best_score = best_score  # The score to beat is that of weights which still exist.
     return state, False
 
 

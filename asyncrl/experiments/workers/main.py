@@ -1,6 +1,5 @@
 """A worker process, from its start to its exit."""
 
-import ctypes
 import faulthandler
 import functools
 import gc
@@ -8,9 +7,7 @@ import io
 import multiprocessing
 import os
 import pickle
-import signal
 import socket
-import sys
 import threading
 import traceback
 from collections.abc import Sequence
@@ -23,15 +20,17 @@ from asyncrl.errors import MisfitError
 from asyncrl.experiments.cluster.gateway import Gateway
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
-from asyncrl.experiments.supervisor.signals import STACK_SIGNAL, leave_signals_to_supervisor
+from asyncrl.experiments.shared.signals import (
+    STACK_SIGNAL,
+    exit_with_parent,
+    leave_signals_to_supervisor,
+)
 from asyncrl.experiments.workers.cpu import use_one_core
 from asyncrl.experiments.workers.learner import Learner
 from asyncrl.experiments.workers.rollout_learner import RolloutLearner
 from asyncrl.experiments.workers.synchronous import LockstepWorker
 from asyncrl.experiments.workers.worker import Worker
 from asyncrl.network.rules import has_step_hooks
-
-_PR_SET_PDEATHSIG = 1
 
 
 class Parcel:
@@ -113,8 +112,7 @@ def _role(job: Job, index: int) -> Any:
 
 
 def _exit_with_supervisor() -> None:
-    if sys.platform == "linux":  # Works even while native code holds the GIL.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    exit_with_parent()
 
     def watch(supervisor: Any) -> None:
         supervisor.join()

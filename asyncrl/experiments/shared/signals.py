@@ -1,6 +1,7 @@
 """Signals ask the supervisor to save. Workers leave them to it."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -16,14 +17,24 @@ STACK_SIGNAL = getattr(signal, "SIGUSR2", None)
 _HANDLED = [signal.SIGINT, signal.SIGTERM, *filter(None, [SAVE_SIGNAL])]
 # Launchers such as `timeout` deliver one interrupt twice: to the process, and to its group.
 _ECHO_SECONDS = 0.1
+SECONDS_TO_STOP = 3  # For a blocked env.
+_PR_SET_PDEATHSIG = 1
+
+
+class Interrupted(BaseException):
+    """Raised inside an env that has not returned in time after a signal."""
 
 
 class Signals:
-    """While open, notes signals for the supervisor's loop. Only the main thread gets any."""
+    """While open, notes signals for the supervisor's loop. Only the main thread gets any.
+
+    Attributes:
+        is_overdue, may_interrupt: While both are set, the next signal raises `Interrupted`.
+    """
 
     def __init__(self) -> None:
         self.stop: int | None = None
-        self.save = False
+        self.save = self.is_overdue = self.may_interrupt = False
         self._echo_ends = 0.0
         self._previous: dict[int, Any] = {}
 
@@ -38,9 +49,16 @@ class Signals:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
+    def handles(self, number: int) -> bool:
+        return number in self._previous
+
     def _note(self, number: int, _: FrameType | None) -> None:
         if number == SAVE_SIGNAL:
             self.save = True
+        elif self.is_overdue:
+            self.is_overdue = False
+            if self.may_interrupt:
+                raise Interrupted
         elif self.stop is None:
             self._echo_ends = time.monotonic() + _ECHO_SECONDS
             self.stop = number
@@ -68,6 +86,12 @@ def held_for_child() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def exit_with_parent() -> None:
+    """On Linux, be killed when the parent dies, even while native code holds the GIL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 def leave_signals_to_supervisor() -> None:
