@@ -15,7 +15,8 @@ from gymnasium.wrappers import NormalizeObservation
 from asyncrl.errors import MisfitError
 
 KEY = "takes_raw_observations"  # In an agent's metadata.
-_REMEMBERED = 1024
+_REMEMBERED = 256
+_USUAL_LIMITS = (3, 4, 5, 10)
 _raw_by_output: collections.OrderedDict[bytes, Any] = collections.OrderedDict()
 
 
@@ -60,18 +61,16 @@ def raw_if_normalized(obs: Any) -> Any:
     """What a wrapper in this process lately made `obs` from, or else `obs`."""
     array = np.asarray(obs, np.float32)
     raw = _raw_by_output.get(array.tobytes())
-    if raw is None:  # A further wrapper may have clipped it.
-        recent = zip(reversed(_raw_by_output.items()), range(64), strict=False)
-        outputs = ((np.frombuffer(key, np.float32), x) for (key, x), _ in recent)
-        is_large = abs(array).max(initial=0) >= 1
-        raw = next((x for out, x in outputs if is_large and _is_clipped(array, out)), None)
+    if raw is None and abs(array).max(initial=0) in _USUAL_LIMITS:  # It may have been clipped.
+        outputs = ((np.frombuffer(k, np.float32), x) for k, x in reversed(_raw_by_output.items()))
+        raw = next((x for output, x in outputs if _is_clipped(array, output)), None)
     return obs if raw is None else raw.reshape(array.shape)
 
 
 def raw_observation(obs: Any, wrapper: Any) -> Any:
     """What `wrapper` made `obs` from. Wrappers outside it may reshape and clip, and no more."""
     raw, output = wrapper._last_pair
-    if obs is not output and not _is_clipped(obs, output):
+    if obs is not output and not _is_clipped(obs, output) and np.isfinite(output).all():
         raise MisfitError(
             "A wrapper changes the observations after NormalizeObservation, so the statistics "
             "cannot be saved with the weights. Put NormalizeObservation outside that wrapper."
@@ -85,6 +84,4 @@ def _is_clipped(obs: Any, output: Any) -> bool:
         return False
     obs, output = obs.ravel(), output.ravel()
     limit = max(abs(obs).max(), 1)
-    if (obs == output.clip(-limit, limit)).all():
-        return limit == round(limit) or bool((obs == output).all())
-    return not np.isfinite(output).all()
+    return bool((obs == output.clip(-limit, limit)).all())

@@ -39,7 +39,7 @@ def export_policy(agent: Any, observations: Any, actions: Any, with_mask: bool) 
     batch = torch.export.Dim("batch")
     shapes = map_leaves(lambda _: {0: batch}, inputs)
     obs = inputs.pop("obs")
-    return torch.export.export(policy, (obs,), inputs, dynamic_shapes=shapes)
+    return torch.export.export(policy, (obs,), inputs, dynamic_shapes=shapes, strict=False)
 
 
 def _example(space: Any) -> Any:
