@@ -15,6 +15,7 @@ def unused_settings(algorithm: str, actions: Any, settings: Mapping[str, Any]) -
     cases: dict[str, list[tuple[Any, tuple[str, ...], str]]] = {
         "dqn": [
             (is_box, EPSILONS, "Box actions are explored with noise"),
+            (is_box and get("eval_epsilon"), ("eval_epsilon",), "it is for Discrete actions"),
             (get("explorer"), EPSILONS, "an explorer is given"),
             (get("replay_buffer") is not None, _OF_REPLAY, "a replay_buffer is given"),
             (get("c51"), ("clip_delta",), "c51 has a loss of its own"),
@@ -30,6 +31,7 @@ def unused_settings(algorithm: str, actions: Any, settings: Mapping[str, Any]) -
                 "the network has no memory",
             ),
         ],
+        "impala": [(get("trace_lambda", not is_box) == 0, ("c_bar",), "trace_lambda is 0")],
         "acer": [
             (
                 get("use_trust_region") is False,
