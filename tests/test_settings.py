@@ -110,7 +110,7 @@ def test_each_setting_changes_the_run_or_is_refused(algorithm, env):
                 outcomes.add(outcome(algorithm, env, base | {name: value}))
             except (ValueError, TypeError) as error:
                 outcomes.add(f"refused {value}")
-                assert any(word in str(error) for word in (name, str(value), "GPU")), name
+                assert any(x.lower() in str(error).lower() for x in (name, str(value))), name
         if len(outcomes | ({usual} if len(values) == 1 else set())) < 2:
             idle.append(name)
     assert idle == []

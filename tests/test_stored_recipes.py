@@ -76,5 +76,7 @@ def test_format_2_holds_none_tuples_and_the_way_to_act(fixtures, tmp_path):
     policy = Learner.load(fixtures / "policy-format-2.safetensors")
     assert Learner.load(tmp_path).agent.truncation_threshold is None
     assert policy.agent.truncation_threshold is None
-    np.testing.assert_allclose(policy.action_probability(0), [0.2501035, 0.2503942, 0.250036, 0.2494664], atol=1e-6)
+    np.testing.assert_allclose(
+        policy.action_probability(0), [0.2501035, 0.2503942, 0.250036, 0.2494664], atol=1e-6
+    )
     assert set(policy.predict([0] * 100)) == {0, 1, 2, 3}

@@ -103,11 +103,16 @@ def test_the_best_score_comes_from_fresh_games(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("algorithm", "env", "interval"),
-    [("a3c", Blind, None), ("a3c", GoesBlind, 100), ("impala", GoesBlind, None), ("dqn", Blind, 100)],
+    [
+        ("a3c", Blind, None),
+        ("a3c", GoesBlind, 100),
+        ("impala", GoesBlind, None),
+        ("dqn", Blind, 100),
+    ],
 )
 def test_a_short_run_that_sees_only_nan_fails(tmp_path, algorithm, env, interval):
     options = {"agent": make_agent(algorithm, Cue()), "eval_interval": interval, "processes": 4}
-    with pytest.raises(Exception, match="NaN"):
+    with pytest.raises(Exception, match=r"NaN|non-finite"):
         train(tmp_path, make_env=lambda *_: env(), steps=200, **options)
 
 

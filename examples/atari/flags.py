@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from asyncrl import trust
 from asyncrl.experiments import saved_metadata
 from asyncrl.experiments.store.remote import SECONDS_TO_ANSWER, Remote
 from asyncrl.utils import available_cores
@@ -134,6 +135,9 @@ class Parser(argparse.ArgumentParser):
         if foreign := [name for name in saved if name not in vars(args)]:
             flag = foreign[0].replace("_", "-")
             self.error(f"{source} is from another script, which has --{flag}; use that one")
+        for name in ("mirror", "ray"):  # A run from elsewhere does not choose where we connect.
+            trust.trust_address(name, named := vars(args).get(name))
+            trust.require_trusted_address(source, name, named or saved.get(name))
         self.set_defaults(**{**saved, "processes": None})
         args = self.parse_args()
 

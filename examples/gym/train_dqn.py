@@ -17,7 +17,7 @@ import gymnasium as gym
 from command_line import count, exit_cleanly
 from torch import nn
 
-from asyncrl import experiments, explorers, q_functions, replay_buffers, utils, wrappers
+from asyncrl import experiments, explorers, q_functions, replay_buffers, trust, utils, wrappers
 from asyncrl.agents import DQN
 from asyncrl.bounds import Bounds
 from asyncrl.initializers import init_chainer_default
@@ -99,6 +99,8 @@ def read_flags() -> argparse.Namespace:
         if saved.keys() - vars(args).keys():
             parser.error(f"{source} is from another script; use that one")
         kept = saved.keys() - NOT_RESUMED if args.resume else saved.keys() & NETWORK_FLAGS
+        if "env" in kept and args.env == parser.get_default("env"):  # The user has named none.
+            trust.require_trusted_env(source, saved["env"], {}, None)
         parser.set_defaults(**{name: saved[name] for name in kept})
         args = parser.parse_args()
         for name in kept & set(NETWORK_FLAGS) - (set() if args.resume else {"env"}):
@@ -117,6 +119,7 @@ def read_flags() -> argparse.Namespace:
         readers = ("epsilon-greedy", "parameter-noise") if name in EPSILON_FLAGS else ("boltzmann",)
         if given[name] is not None and way.removeprefix("--explorer ") not in readers:
             parser.error(f"--{name.replace('_', '-')} has no effect with {way}; leave it out")
+    trust.trust_env(args.env, {}, None)
     return args
 
 

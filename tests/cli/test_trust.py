@@ -69,7 +69,8 @@ def test_starting_from_a_strangers_weights_runs_none_of_their_code(cli, foreign)
 
 
 def edit(path, old, new):
-    assert old in (text := Path(path).read_text())
+    text = Path(path).read_text()
+    assert old in text
     Path(path).write_text(text.replace(old, new))
 
 
