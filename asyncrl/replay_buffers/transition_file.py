@@ -94,6 +94,7 @@ def _export(store: Store, serials: NDArray[np.int64]) -> _Arrays:
     for i, ring in enumerate(store.frames):
         both = np.stack([records[f"{name}_{i}"] for name in states])
         wanted, rows = np.unique(both, return_inverse=True)
+        rows = rows.reshape(both.shape)  # NumPy 1 gives them flat.
         is_there = np.ones(len(wanted), bool)
         arrays[f"frames_{i}"] = ring.get(wanted[:, None], is_there)[:, 0]
         is_whole &= is_there[rows].all(axis=(0, 2))
