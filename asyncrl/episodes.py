@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import inspect
 import logging
 import operator
@@ -284,8 +283,7 @@ class Player:
 
 def _reader_of(env: Any, space: Any, agent: Any) -> Callable[[Any], Any]:
     read = observation_reader(None if getattr(env, "checks_observations", False) else space)
-    wrappers = normalized.normalizing_wrappers(env)
-    if not (wrappers and getattr(agent, "metadata", {}).get(normalized.KEY)):
+    if not (normalized.normalizing_wrappers(env) and normalized.takes_raw(agent)):
         return read
-    normalized.remember_raw_observations()
-    return lambda obs: read(functools.reduce(normalized.raw_observation, wrappers, obs))
+    undo = normalized.undoing(env)
+    return lambda obs: read(undo(obs))

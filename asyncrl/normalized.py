@@ -6,6 +6,7 @@ given the observation from under the wrapper, and standardises it with its own f
 
 import collections
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -32,6 +33,10 @@ def normalizing_wrappers(env: Any) -> list[Any]:
 def gathers_statistics(env: Any) -> bool:
     """A wrapper whose statistics are frozen is a fixed part of the env."""
     return any(wrapper.update_running_mean for wrapper in normalizing_wrappers(env))
+
+
+def takes_raw(agent: Any) -> bool:
+    return bool(getattr(agent, "metadata", {}).get(KEY))
 
 
 @functools.cache
@@ -67,7 +72,13 @@ def raw_if_normalized(obs: Any) -> Any:
     return obs if raw is None else raw.reshape(array.shape)
 
 
-def raw_observation(obs: Any, wrapper: Any) -> Any:
+def undoing(env: Any) -> Callable[[Any], Any]:
+    """A function from the env's latest observation to its raw form."""
+    remember_raw_observations()
+    return functools.partial(functools.reduce, _undone, normalizing_wrappers(env))
+
+
+def _undone(obs: Any, wrapper: Any) -> Any:
     """What `wrapper` made `obs` from. Wrappers outside it may reshape and clip, and no more."""
     raw, output = wrapper._last_pair
     if obs is not output and not _is_clipped(obs, output) and np.isfinite(output).all():

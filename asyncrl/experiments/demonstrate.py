@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from asyncrl import normalized
 from asyncrl.agents import Agent
 from asyncrl.checks import whole_number
 from asyncrl.episodes import Player, action_converter, info_optional, seed_unless_seeded
@@ -38,12 +39,13 @@ def record_demonstrations(
     if filename is not None:
         require_new_file(filename)
     player, recorded = Player(env, max_episode_len, policy), Demonstrations()
+    keep = _as_stored(player, policy)
     seed = seed_unless_seeded(env, derive_seed(last_seed()))
     try:
         with policy.eval_mode() if isinstance(policy, Agent) else contextlib.nullcontext():
             for number in range(n_episodes):
                 player.reset(None if number else seed)
-                _record_episode(player, policy, recorded)
+                _record_episode(player, policy, keep, recorded)
     finally:
         if filename is not None and recorded.n_episodes:
             recorded.save(filename)
@@ -56,11 +58,12 @@ def require_new_file(filename: PathLike) -> None:
     check_writable(path.parent)
 
 
-def _record_episode(player: Player, policy: Any, recorded: Demonstrations) -> None:
+def _record_episode(
+    player: Player, policy: Any, keep: Callable[[Any], Any], recorded: Demonstrations
+) -> None:
     is_agent = isinstance(policy, Agent)
     act = info_optional(policy.act) if is_agent else _as_act(policy, player.env.action_space)
     into_space = action_converter(player.env.action_space) or copied
-    keep = _as_stored(player.observation_space)
     first, mask, steps, done = keep(player.obs), player.info.get(KEY), [], False
     try:
         while not player.needs_reset:
@@ -75,9 +78,12 @@ def _record_episode(player: Player, policy: Any, recorded: Demonstrations) -> No
             recorded.add_episode([first, *observations], actions, rewards, done, [mask, *masks])
 
 
-def _as_stored(space: Any) -> Callable[[Any], Any]:
-    """Replay holds only numbers."""
-    read = observation_reader(numeric_part(space))
+def _as_stored(player: Player, policy: Any) -> Callable[[Any], Any]:
+    """Gives an observation as an agent in training would store it: raw, and only its numbers."""
+    read = observation_reader(numeric_part(player.observation_space))
+    if normalized.gathers_statistics(player.env) and not normalized.takes_raw(policy):
+        undo = normalized.undoing(player.env)
+        return lambda obs: copied(read(undo(obs)))
     return lambda obs: copied(read(obs))
 
 

@@ -95,7 +95,7 @@ class Predictor:
     def _rows(self, obs: Any) -> tuple[list[Any], bool]:
         """The observations as training gave them to the agent, and whether they are a batch."""
         rows, is_batch = self._split(obs)
-        if self._agent.metadata.get(normalized.KEY):
+        if normalized.takes_raw(self._agent):
             rows = list(map(normalized.raw_if_normalized, rows))
         return list(map(observation_reader(self._observations), rows)), is_batch
 

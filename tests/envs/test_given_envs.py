@@ -14,7 +14,7 @@ from gymnasium.wrappers import NormalizeObservation, TransformObservation
 from toys import Cue, read_table, train
 
 from asyncrl import Learner, wrappers
-from asyncrl.experiments import eval_performance
+from asyncrl.experiments import eval_performance, record_demonstrations
 from asyncrl.learner.envs import EnvMaker
 from asyncrl.presets import ALGORITHMS, make_agent
 from asyncrl.wrappers.deepmind import ClipReward, EpisodicLife
@@ -145,6 +145,13 @@ def test_a_run_that_began_without_the_statistics_goes_on_with_the_wrappers(tmp_p
     train(tmp_path, agent=agent, steps=20)
     train(tmp_path, agent=agent, make_env=lambda *_: normalized(), resume=True)
     assert agent.model[0].mean.abs().max() < 1
+
+
+def test_demonstrations_are_recorded_from_under_the_wrapper(tmp_path):
+    shown = record_demonstrations(normalized(), lambda obs: int(obs[1] > obs[0]), 2)
+    learner = Learner("dqn", normalized, demonstrations=shown)
+    learner.learn(20, mode="in-process", eval_episodes=1)
+    assert learner.agent.model[0].mean.tolist() == pytest.approx([100.05] * 2, abs=0.05)
 
 
 def test_a_wrapper_that_changes_normalized_observations_is_refused():
