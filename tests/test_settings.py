@@ -62,6 +62,7 @@ QUICK = {
     "one-step-q": {"target_update_interval": 20, "final_exploration_steps": 50},
     "impala": {"lr": 0.01, "batch_size": 2},
 }
+QUICK["dqn"]["lr"] = 0.1  # So that the model and its target soon prefer other actions.
 QUICK["one-step-sarsa"] = QUICK["n-step-q"] = QUICK["one-step-q"]
 
 

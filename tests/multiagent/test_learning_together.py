@@ -56,6 +56,9 @@ def test_teammates_fill_one_replay_with_episodes_of_their_own(tmp_path):
 
 
 def test_box_actions_are_learned_within_their_bounds(tmp_path):
-    players = Independent(Aim(), {"a": quick("a3c"), "b": quick("dqn")}, see_last_actions=True)
+    def naf(spaces):
+        return presets.make_agent("dqn", spaces, hidden_sizes=[32], lr=5e-3, replay_start_size=50)
+
+    players = Independent(Aim(), {"a": quick("a3c"), "b": naf}, see_last_actions=True)
     train(tmp_path, Aim, players, 500)
     assert all(x["mean"] > -0.2 for x in evaluate(Aim(), players, 1).values())
