@@ -36,6 +36,18 @@ def real_number(name: str, value: object, lowest: float = 0, highest: float = ma
     raise ValueError(f"{name} is {value!r}; use a finite number{wanted * (lowest > -math.inf)}.")
 
 
+def check_length(
+    steps_name: str, steps: int | None, episodes_name: str, episodes: int | None
+) -> tuple[int | None, int | None]:
+    if (steps is None) == (episodes is None):
+        raise ValueError(
+            f"{steps_name} is {steps} and {episodes_name} is {episodes}; set exactly one to None."
+        )
+    if steps is None:
+        return None, whole_number(episodes_name, episodes)
+    return whole_number(steps_name, steps), None
+
+
 def nearest_count(value: float) -> int:
     """A count that a hook may have set to a fraction, such as a schedule's."""
     return max(round(value), 1)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from asyncrl.agents import Agent
-from asyncrl.checks import whole_number
+from asyncrl.checks import check_length, whole_number
 from asyncrl.episodes import Game, Player, info_optional, seed_unless_seeded
 from asyncrl.errors import MisfitError
 from asyncrl.trees import leaves
@@ -43,18 +43,6 @@ def eval_performance(
     stats = summarise(games)
     logger.log(logging.WARNING if stats["truncated"] else logging.INFO, "%s", describe(stats))
     return stats
-
-
-def check_length(
-    steps_name: str, steps: int | None, episodes_name: str, episodes: int | None
-) -> tuple[int | None, int | None]:
-    if (steps is None) == (episodes is None):
-        raise ValueError(
-            f"{steps_name} is {steps} and {episodes_name} is {episodes}; set exactly one to None."
-        )
-    if steps is None:
-        return None, whole_number(episodes_name, episodes)
-    return whole_number(steps_name, steps), None
 
 
 def play_afresh(

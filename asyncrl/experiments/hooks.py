@@ -17,8 +17,6 @@ class StepHook(abc.ABC):
 class EvaluationHook(abc.ABC):
     """Called by keyword after each evaluation, in the worker that played it."""
 
-    support_train_agent_async = True
-
     @abc.abstractmethod
     def __call__(
         self,

@@ -1,7 +1,6 @@
 """What every way of training does around its run."""
 
 import contextlib
-import copy
 import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +12,9 @@ import torch
 from asyncrl.agents import DQN
 from asyncrl.callbacks import Callback
 from asyncrl.checks import import_extra, require_extra
+from asyncrl.config.options import did_you_mean
+from asyncrl.config.run import RunConfig
+from asyncrl.config.settings import declared
 from asyncrl.credentials import hide, secrets_in
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared.signals import Signals
@@ -23,6 +25,20 @@ from asyncrl.experiments.supervisor.dispatcher import Dispatcher
 from asyncrl.experiments.supervisor.run import Context, Run
 from asyncrl.experiments.supervisor.starting_point import find_starting_point
 from asyncrl.storage.folders import PathLike
+from asyncrl.utils.seeds import last_seed
+
+
+def make_config(settings: dict[str, Any]) -> RunConfig:
+    """From a trainer's keywords, with the seeds filled in."""
+    known = declared(RunConfig)
+    for name in settings.keys() - known.keys():
+        advice = did_you_mean(name, known, "help(train_agent_async) lists them.")
+        raise TypeError(f"{name} is no argument of the trainer. {advice}")
+    if settings.get("start_method") is None:
+        settings = {name: value for name, value in settings.items() if name != "start_method"}
+    config = RunConfig(**settings)
+    seeds = config.random_seeds or [last_seed()] * (config.processes or 1)
+    return dataclasses.replace(config, random_seeds=seeds)
 
 
 def launch(
@@ -33,7 +49,6 @@ def launch(
     logger: logging.Logger | None,
     resume: bool,
     resume_command: str | None,
-    mirror: str | None,
     mirror_options: Mapping[str, Any] | None,
 ) -> tuple[list[dict[str, float]], int | None]:
     """Returns each evaluation's statistics, and the signal that stopped the run, if one did."""
@@ -45,7 +60,7 @@ def launch(
     path, remote = Path(outdir).expanduser().absolute(), None
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) else callbacks
     dispatcher = Dispatcher(callbacks, job, path, logger)
-    if mirror is not None:
+    if (mirror := settings.mirror) is not None:
         store = Remote(mirror, mirror_options or {})
         remote = Mirror(store, path, settings.keep_checkpoints, logger)
     folder, signals = RunFolder(path, remote, logger), Signals()
@@ -63,11 +78,11 @@ def launch(
             with signals, remote.uploading(signals) if remote else contextlib.nullcontext():
                 dispatcher.replay_end(state)
             return [], signals.stop
-        job = _for_callbacks(job, dispatcher, state.step)
+        job = _for_workers(job, dispatcher, state.step)
         cleanup.callback(job.agent._forget_rollout)
         if isinstance(job.agent, DQN):
             plan = dataclasses.replace(job.learner_plan, max_updates=settings.max_updates)
-            job.agent._begin_run(state.step, plan, settings.processes if job.has_learner else None)
+            job.agent._begin_run(state.step, plan, settings.workers if job.has_learner else None)
             cleanup.callback(job.agent._end_run)
         if note := job.agent._prepare_for_workers(not job.in_process, settings.synchronous):
             logger.info("%s", note)
@@ -76,9 +91,10 @@ def launch(
     return history, signals.stop
 
 
-def _for_callbacks(job: Job, dispatcher: Dispatcher, first_step: int) -> Job:
-    settings = copy.copy(job.settings)
-    settings.steps = max(dispatcher.last_step, first_step)
+def _for_workers(job: Job, dispatcher: Dispatcher, first_step: int) -> Job:
+    """The mirror's URL may hold a password, and workers have no use for it."""
+    steps = max(dispatcher.last_step, first_step)
+    settings = dataclasses.replace(job.settings, steps=steps, mirror=None)
     return dataclasses.replace(
         job,
         settings=settings,

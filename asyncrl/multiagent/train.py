@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from asyncrl.agents import DQN
 from asyncrl.checks import MAX_WORKERS, require_env_maker, whole_number
+from asyncrl.config.run import RunConfig
+from asyncrl.config.settings import declared
 from asyncrl.errors import MisfitError
 from asyncrl.experiments import train_agent_async
 from asyncrl.multiagent.evaluation import require_players
@@ -56,7 +58,7 @@ def train_async(
     if processes is None:
         processes = min(available_cores(), MAX_WORKERS)
     workers = whole_number("processes", processes, 1, MAX_WORKERS)
-    steps = whole_number("steps", options.get("steps", _default("steps")))
+    steps = whole_number("steps", options.get("steps", RunConfig.steps))
     # The table keeps this limit, since it is for each game, and an episode may have two.
     if (limit := options.pop("max_episode_len", None)) is not None:
         limit = whole_number("max_episode_len", limit)
@@ -91,10 +93,6 @@ def train_async(
     return players
 
 
-def _default(option: str) -> Any:
-    return inspect.signature(train_agent_async).parameters[option].default
-
-
 def _listed(option: str, value: Any) -> list[Any]:
     if not isinstance(value, Iterable):
         raise TypeError(f"{option} is {value!r}; pass a list.")
@@ -103,7 +101,7 @@ def _listed(option: str, value: Any) -> list[Any]:
 
 def _check_options(options: dict[str, Any]) -> None:
     for option, value in options.items():
-        if option not in inspect.signature(train_agent_async).parameters:
+        if option not in {*inspect.signature(train_agent_async).parameters, *declared(RunConfig)}:
             raise TypeError(f"{option} is no option; help(train_agent_async) lists them.")
         if option in _REFUSED and value not in (None, False):
             raise ValueError(f"{option} is {value!r}, but {_REFUSED[option]}; leave it out.")

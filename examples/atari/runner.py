@@ -1,6 +1,5 @@
 """What the Atari scripts share: the game, the network's body, and the call to train or play."""
 
-import argparse
 import logging
 import shlex
 import sys
@@ -10,6 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from flags import AtariFlags
 from torch import nn
 
 from asyncrl import WorkerError, experiments, utils, wrappers
@@ -17,7 +17,7 @@ from asyncrl.agents import Agent
 from asyncrl.wrappers.atari_wrappers import make_atari, wrap_deepmind
 
 Env = gym.Env[Any, Any]
-Recipe = Callable[[argparse.Namespace, Env], tuple[Agent, list[Any]]]  # An agent and its hooks.
+Recipe = Callable[[Any, Env], tuple[Agent, list[Any]]]  # An agent and its hooks.
 
 
 def scale_pixels(frames: Any) -> Any:
@@ -38,11 +38,11 @@ def set_learning_rate(env: Env, agent: Any, value: float) -> None:
         group["lr"] = value
 
 
-def run(args: argparse.Namespace, recipe: Recipe) -> None:
+def run(args: AtariFlags, recipe: Recipe) -> None:
     logging.basicConfig(level=args.log_level, format="%(message)s")
     utils.set_random_seed(args.seed)  # The trainer derives every worker's and env's seed from it.
     outdir = args.resume or args.outdir
-    eval_steps, eval_games = vars(args).get("eval_n_steps"), vars(args).get("eval_n_runs")
+    eval_steps, eval_games = args.eval_n_steps, args.eval_n_episodes
 
     def make_game(test: bool) -> Env:
         game = make_atari(args.env, max_frames=args.max_frames)
@@ -60,13 +60,13 @@ def run(args: argparse.Namespace, recipe: Recipe) -> None:
         agent, hooks = recipe(args, env)
     if args.load:
         agent.load(args.load)
-    agent.metadata["flags"] = vars(args)  # For --load and --resume.
+    agent.metadata["flags"] = flags = args.as_flags()  # For --load and --resume.
 
     if args.resume:
         if not any(Path(outdir).glob("*.txt")):  # A new run, whose flags a later resume needs.
-            experiments.prepare_output_dir(args, exp_id=outdir, make_backup=False)
+            experiments.prepare_output_dir(flags, exp_id=outdir, make_backup=False)
     elif args.monitor or not args.demo:
-        outdir = experiments.prepare_output_dir(args, args.outdir)
+        outdir = experiments.prepare_output_dir(flags, args.outdir)
         print(f"Output files are saved in {outdir}", flush=True)
 
     if args.demo:
@@ -78,23 +78,12 @@ def run(args: argparse.Namespace, recipe: Recipe) -> None:
 
     experiments.train_agent_async(
         outdir,
-        args.processes,
-        make_env,
+        make_env=make_env,
         agent=agent,
-        steps=args.steps,
         global_step_hooks=hooks,
-        envs_per_worker=args.envs_per_worker,
-        synchronous=vars(args).get("synchronous", False),
-        eval_interval=args.eval_interval,
-        eval_n_steps=eval_steps,
-        eval_n_episodes=eval_games,
-        profile=args.profile,
-        use_tensorboard=args.tensorboard,
         resume=bool(args.resume),
         resume_command=shlex.join([sys.executable, sys.argv[0], "--resume", outdir]),
-        checkpoint_seconds=args.checkpoint_seconds,
-        max_restarts=args.max_restarts,
-        mirror=args.mirror,
+        **args.for_trainer(),
     )
 
 

@@ -6,26 +6,36 @@ train_a3c.py --resume results/RUN
 train_a3c.py --demo --load results/RUN
 """
 
-import argparse
-from typing import Any
+import dataclasses
+from typing import Any, ClassVar, Literal
 
-from flags import REAL, Parser, number
+from flags import AtariFlags
 from runner import Env, exit_cleanly, he_initialised, run, scale_pixels, set_learning_rate
 from torch import nn
 
 from asyncrl.agents import A3C
+from asyncrl.config import setting
 from asyncrl.experiments import LinearInterpolationHook
 from asyncrl.nn import Branched, RecurrentSequential
 from asyncrl.optimizers import SharedRMSpropEpsInsideSqrt
 from asyncrl.policies import SoftmaxCategoricalHead
 from asyncrl.presets import FastA3C
 
-PAPER = {"steps": 80_000_000, "beta": 0.01, "eval_n_steps": 125_000}
 FAST = {name: getattr(FastA3C, name) for name in ("t_max", "beta", "lr", "envs_per_worker")}
 FAST |= {"steps": 5_000_000, "eval_n_steps": 10_000}
 
 
-def paper_recipe(args: argparse.Namespace, env: Env) -> tuple[A3C, list[Any]]:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(AtariFlags):
+    presets: ClassVar = {"fast": FAST}
+
+    preset: Literal["fast"] | None = setting(None, "the tuned recipe, not the paper's")
+    beta: float = setting(0.01, "the weight of the entropy bonus")
+    use_lstm: bool = setting(False, "put an LSTM of 256 cells before the heads")
+    load_pretrained: bool = setting(False, "evaluate the included agent for --env")
+
+
+def paper_recipe(args: Flags, env: Env) -> tuple[A3C, list[Any]]:
     """The network, optimizer and schedule of Mnih et al. 2016."""
     body = he_initialised(
         nn.Conv2d(4, 16, 8, stride=4),
@@ -58,7 +68,7 @@ def paper_recipe(args: argparse.Namespace, env: Env) -> tuple[A3C, list[Any]]:
     return agent, [LinearInterpolationHook(args.steps, args.lr, 0, set_learning_rate)]
 
 
-def fast_recipe(args: argparse.Namespace, env: Env) -> tuple[A3C, list[Any]]:
+def fast_recipe(args: Flags, env: Env) -> tuple[A3C, list[Any]]:
     if args.use_lstm:
         raise ValueError("--preset fast has no LSTM; leave out one of it and --use-lstm.")
     recipe = FastA3C(lr=args.lr, beta=args.beta, t_max=args.t_max)
@@ -66,13 +76,7 @@ def fast_recipe(args: argparse.Namespace, env: Env) -> tuple[A3C, list[Any]]:
 
 
 def main() -> None:
-    parser = Parser(__doc__, PAPER, presets={"fast": FAST})
-    parser.add("--preset", str, "fast: the tuned recipe, not the paper's", choices=["fast"])
-    parser.add("--beta", REAL, "the weight of the entropy bonus")
-    parser.add("--eval-n-steps", number(1), "the length of an evaluation, and of --demo")
-    parser.switch("--use-lstm", "put an LSTM of 256 cells before the heads")
-    parser.switch("--load-pretrained", "evaluate the included agent for --env")
-    args = parser.read()
+    args = Flags.read(__doc__)
     run(args, fast_recipe if args.preset == "fast" else paper_recipe)
 
 

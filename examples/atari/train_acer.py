@@ -6,15 +6,16 @@ train_acer.py --resume results/RUN
 train_acer.py --demo --load results/RUN
 """
 
-import argparse
-from typing import Any
+import dataclasses
+from typing import Any, ClassVar, Literal
 
 import numpy as np
-from flags import REAL, Parser, number
+from flags import AtariFlags
 from runner import Env, exit_cleanly, run, scale_pixels, set_learning_rate
 from torch import nn
 
 from asyncrl.agents.acer import ACER, ACERDiscreteActionHead
+from asyncrl.config import setting
 from asyncrl.experiments import LinearInterpolationHook
 from asyncrl.initializers import init_chainer_default
 from asyncrl.nn import RecurrentSequential
@@ -24,19 +25,28 @@ from asyncrl.presets import FastA3C
 from asyncrl.q_functions import DiscreteActionValueHead
 from asyncrl.replay_buffers import EpisodicReplayBuffer
 
-DEFAULTS = {
-    "steps": 10_000_000,
-    "beta": 0.01,
-    "eval_interval": 100_000,
-    "eval_n_runs": 10,
-    "n_times_replay": 4,
-    "replay_start_size": 10_000,
-    "replay_capacity": 1_000_000,
-}
 FAST = {"steps": 1_000_000, "t_max": 20, "lr": 3e-4, "envs_per_worker": 4}
 
 
-def recipe(args: argparse.Namespace, env: Env) -> tuple[ACER, list[Any]]:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(AtariFlags):
+    presets: ClassVar = {"fast": FAST}
+    left_out = ("max_updates", "eval_n_steps")
+
+    preset: Literal["fast"] | None = setting(None, "Adam, on a centred input")
+    beta: float = setting(0.01, "the weight of the entropy bonus")
+    n_times_replay: int = setting(4, "replayed updates for each rollout", 0)
+    replay_start_size: int = setting(10_000, "steps that a worker stores before it replays", 0)
+    replay_capacity: int = setting(1_000_000, "steps that all workers hold, at 7 KB each")
+    use_lstm: bool = setting(False, "put an LSTM of 256 cells before the head")
+
+    steps: int = 10_000_000
+    eval_interval: int = 100_000
+    eval_n_steps: None = None
+    eval_n_episodes: int = 10
+
+
+def recipe(args: Flags, env: Env) -> tuple[ACER, list[Any]]:
     n_actions = int(env.action_space.n)
     body = nn.Sequential(
         nn.Conv2d(4, 16, 8, stride=4),
@@ -88,15 +98,7 @@ def recipe(args: argparse.Namespace, env: Env) -> tuple[ACER, list[Any]]:
 
 
 def main() -> None:
-    parser = Parser(__doc__, DEFAULTS, presets={"fast": FAST})
-    parser.add("--preset", str, "fast: Adam, on a centred input", choices=["fast"])
-    parser.add("--beta", REAL, "the weight of the entropy bonus")
-    parser.add("--n-times-replay", number(0), "replayed updates for each rollout")
-    parser.add("--replay-start-size", number(0), "steps that a worker stores before it replays")
-    parser.add("--replay-capacity", number(1), "steps that all workers hold, at 7 KB each")
-    parser.add("--eval-n-runs", number(1), "games in an evaluation, and in --demo")
-    parser.switch("--use-lstm", "put an LSTM of 256 cells before the head")
-    run(parser.read(), recipe)
+    run(Flags.read(__doc__), recipe)
 
 
 if __name__ == "__main__":

@@ -6,36 +6,45 @@ train_dqn.py --resume results/RUN
 train_dqn.py --demo --load results/RUN
 """
 
-import argparse
+import dataclasses
 from typing import Any
 
-from flags import REAL, Parser, number
+from flags import AtariFlags
 from runner import Env, exit_cleanly, he_initialised, run, set_learning_rate
 from torch import nn
 
 from asyncrl import explorers, q_functions
 from asyncrl.agents import DQN
+from asyncrl.config import setting
 from asyncrl.nn import Branched, InputNormalization, to_factorized_noisy
 from asyncrl.optimizers import SharedAdam
 from asyncrl.replay_buffers import PrioritizedReplayBuffer, ReplayBuffer
 
-DEFAULTS = {
-    "processes": 1,
-    "steps": 50_000_000,
-    "lr": 1e-4,
-    "gpu": -1,
-    "eval_n_steps": 125_000,
-    "replay_capacity": 1_000_000,
-    "replay_start_size": 50_000,
-    "num_steps": 1,
-    "update_interval": 4,
-    "target_update_interval": 10_000,
-    "final_exploration_steps": 1_000_000,
-    "end_epsilon": 0.01,
-}
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(AtariFlags):
+    left_out = ("t_max", "synchronous", "eval_n_episodes")
+
+    lr: float = setting(1e-4, "Adam's learning rate")
+    gpu: int = setting(-1, "the GPU to learn on, or -1 for the CPU", -1, 1023)
+    double: bool = setting(False, "let the model pick the next action, and the target value it")
+    dueling: bool = setting(False, "learn a value and advantages apart")
+    c51: bool = setting(False, "learn distributions of the return")
+    prioritized_replay: bool = setting(False, "draw transitions with large TD errors more often")
+    noisy_net_sigma: float | None = setting(None, "explore with noisy layers, such as 0.5")
+    num_steps: int = setting(1, "steps in a transition", 1, 1024)
+    replay_capacity: int = setting(1_000_000, "transitions to keep", 1, 2**32)
+    replay_start_size: int = setting(50_000, "transitions before learning starts", 0)
+    update_interval: int = setting(4, "steps between updates")
+    target_update_interval: int = setting(10_000, "steps between copies to the target network")
+    final_exploration_steps: int = setting(1_000_000, "steps over which epsilon falls")
+    end_epsilon: float = setting(0.01, "where it falls to", 0, 1)
+
+    processes: int = 1
+    steps: int = 50_000_000
 
 
-def make_q_function(args: argparse.Namespace, n_actions: int) -> nn.Module:
+def make_q_function(args: Flags, n_actions: int) -> nn.Module:
     """The network of Mnih et al. 2015. It takes bytes, as replay stores them."""
     atoms = 51 if args.c51 else 1
 
@@ -59,7 +68,7 @@ def make_q_function(args: argparse.Namespace, n_actions: int) -> nn.Module:
     return model
 
 
-def recipe(args: argparse.Namespace, env: Env) -> tuple[DQN, list[Any]]:
+def recipe(args: Flags, env: Env) -> tuple[DQN, list[Any]]:
     model = make_q_function(args, int(env.action_space.n))
     explorer: explorers.Explorer = explorers.LinearDecayEpsilonGreedy(
         1.0, args.end_epsilon, args.final_exploration_steps, env.action_space.sample
@@ -91,24 +100,7 @@ def recipe(args: argparse.Namespace, env: Env) -> tuple[DQN, list[Any]]:
 
 
 def main() -> None:
-    parser = Parser(__doc__, DEFAULTS, has_rollouts=False)
-    add, switch = parser.add, parser.switch
-    add("--lr", REAL, "Adam's learning rate")
-    add("--gpu", number(-1, 1023), "the GPU to learn on, or -1 for the CPU")
-    switch("--double", "let the model pick the next action, and the target value it")
-    switch("--dueling", "learn a value and advantages apart")
-    switch("--c51", "learn distributions of the return")
-    switch("--prioritized-replay", "draw surprising transitions more often")
-    add("--noisy-net-sigma", REAL, "explore with noisy layers, such as 0.5")
-    add("--num-steps", number(1, 1024), "steps in a transition")
-    add("--replay-capacity", number(1, 2**32), "transitions to keep")
-    add("--replay-start-size", number(0), "transitions before learning starts")
-    add("--update-interval", number(1), "steps between updates")
-    add("--target-update-interval", number(1), "steps between copies to the target network")
-    add("--final-exploration-steps", number(1), "steps over which epsilon falls")
-    add("--end-epsilon", number(0, 1, whole=False), "where it falls to")
-    add("--eval-n-steps", number(1), "the length of an evaluation, and of --demo")
-    run(parser.read(), recipe)
+    run(Flags.read(__doc__), recipe)
 
 
 if __name__ == "__main__":

@@ -5,28 +5,29 @@ train_q.py --resume results/RUN
 train_q.py --demo --load results/RUN
 """
 
-import argparse
-from typing import Any
+import dataclasses
+from typing import Any, Literal
 
-from flags import Parser, number
+from flags import AtariFlags
 from runner import Env, exit_cleanly, he_initialised, run, scale_pixels, set_learning_rate
 from torch import nn
 
 from asyncrl.agents import Agent, NStepQ, OneStepQ, OneStepSarsa
+from asyncrl.config import setting
 from asyncrl.experiments import LinearInterpolationHook
 from asyncrl.optimizers import SharedRMSpropEpsInsideSqrt
 
 AGENTS = {"n-step-q": NStepQ, "one-step-q": OneStepQ, "one-step-sarsa": OneStepSarsa}
-DEFAULTS = {
-    "algorithm": "n-step-q",
-    "steps": 80_000_000,
-    "eval_n_steps": 125_000,
-    "target_update_interval": 10_000,
-    "final_exploration_steps": 1_000_000,
-}
 
 
-def recipe(args: argparse.Namespace, env: Env) -> tuple[Agent, list[Any]]:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(AtariFlags):
+    algorithm: Literal[*AGENTS] = setting("n-step-q", "how targets are made")
+    target_update_interval: int = setting(10_000, "steps between copies to the target network")
+    final_exploration_steps: int = setting(1_000_000, "steps over which epsilon falls")
+
+
+def recipe(args: Flags, env: Env) -> tuple[Agent, list[Any]]:
     """The network, optimizer and schedules of Mnih et al. 2016."""
     body = he_initialised(
         nn.Conv2d(4, 16, 8, stride=4),
@@ -54,12 +55,7 @@ def recipe(args: argparse.Namespace, env: Env) -> tuple[Agent, list[Any]]:
 
 
 def main() -> None:
-    parser = Parser(__doc__, DEFAULTS)
-    parser.add("--algorithm", str, "how targets are made", choices=list(AGENTS))
-    parser.add("--target-update-interval", number(1), "steps between copies to the target network")
-    parser.add("--final-exploration-steps", number(1), "steps over which epsilon falls")
-    parser.add("--eval-n-steps", number(1), "the length of an evaluation, and of --demo")
-    run(parser.read(), recipe)
+    run(Flags.read(__doc__), recipe)
 
 
 if __name__ == "__main__":

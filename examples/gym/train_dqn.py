@@ -6,20 +6,22 @@ train_dqn.py --resume results/RUN
 train_dqn.py --demo --load results/RUN
 """
 
-import argparse
+import dataclasses
 import itertools
 import logging
+import math
 import shlex
 import sys
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
-from command_line import count, exit_cleanly
+from command_line import exit_cleanly
 from torch import nn
 
 from asyncrl import experiments, explorers, q_functions, replay_buffers, trust, utils, wrappers
 from asyncrl.agents import DQN
 from asyncrl.bounds import Bounds
+from asyncrl.config import ScriptFlags, setting
 from asyncrl.initializers import init_chainer_default
 from asyncrl.nn import Branched, to_factorized_noisy
 from asyncrl.optimizers import SharedAdam
@@ -30,100 +32,96 @@ EPSILON_FLAGS = ("start_epsilon", "end_epsilon", "final_exploration_steps")
 NOT_RESUMED = ("resume", "load", "demo", "render_train", "render_eval")
 
 
-def read_flags() -> argparse.Namespace:
-    layout = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(ScriptFlags):
+    spellings = ScriptFlags.spellings | {"processes": "num_envs"}
+    left_out = ("synchronous", "eval_n_steps")
 
-    def add(flag: str, kind: Any, default: Any, text: str, **more: Any) -> None:
-        text += " (default: %(default)s)" * (default is not None)
-        parser.add_argument(flag, type=kind, default=default, help=text, **more)
-
-    def switch(flag: str, text: str) -> None:
-        parser.add_argument(flag, action="store_true", help=text)
-
-    add("--env", str, "Pendulum-v1", "a Gymnasium id")
-    add("--steps", count, 100_000, "steps to train for")
-    add("--max-updates", count, None, "or stop after this many updates")
-    add("--successful-score", float, None, "or stop at this mean score")
-    add("--seed", int, 0, "the seed of the whole run")
-    add("--gpu", int, -1, "the GPU to learn on, or -1 for the CPU")
-    switch("--actor-learner", "act and learn in separate processes")
-    add("--num-envs", count, 1, "how many actors, with --actor-learner")
-    add("--n-hidden-channels", count, 100, "the width of a hidden layer")
-    add("--n-hidden-layers", count, 2, "how many there are")
-    switch("--double", "let the model pick the next action, and the target value it")
-    switch("--dueling", "learn a value and advantages apart")
-    add("--c51", float, None, "learn distributions of the scaled return", nargs=2, metavar="BOUND")
-    add("--lr", float, 1e-3, "Adam's learning rate")
-    add("--gamma", float, 0.99, "the discount")
-    add(
-        "--reward-scale-factor",
-        float,
-        None,
-        "for training (default: 0.001, or 0.1 for Box actions)",
+    env: str = setting("Pendulum-v1", "a Gymnasium id")
+    seed: int = setting(0, "the seed of the whole run", 0, 2**32 - 1)
+    gpu: int = setting(-1, "the GPU to learn on, or -1 for the CPU", -1)
+    actor_learner: bool = setting(False, "act and learn in separate processes")
+    n_hidden_channels: int = setting(100, "the width of a hidden layer")
+    n_hidden_layers: int = setting(2, "how many there are")
+    double: bool = setting(False, "let the model pick the next action, and the target value it")
+    dueling: bool = setting(False, "learn a value and advantages apart")
+    c51: tuple[float, float] | None = setting(
+        None, "learn distributions of the scaled return", -math.inf, metavar=("LOW", "HIGH")
     )
-    add("--minibatch-size", count, 32, "transitions in an update")
-    add("--update-interval", count, 1, "steps between updates")
-    add("--target-update-interval", count, 100, "steps between moves of the target")
-    add("--target-update-method", str, "hard", "how it moves", choices=["hard", "soft"])
-    add("--soft-update-tau", float, 0.01, "how far a soft move goes")
-    add("--replay-capacity", count, 500_000, "transitions to keep")
-    add("--replay-start-size", count, 1000, "transitions before learning starts")
-    add("--num-steps", count, 1, "steps in a transition")
-    switch("--prioritized-replay", "draw surprising transitions more often")
-    add("--explorer", str, EXPLORERS[0], "for Discrete actions", choices=EXPLORERS)
-    add("--start-epsilon", float, 1.0, "the first chance of a random Discrete action")
-    add("--end-epsilon", float, 0.1, "the last")
-    add("--final-exploration-steps", count, 10_000, "steps between the two")
-    add("--temperature", float, 0.01, "for boltzmann, in units of the scaled return")
-    add("--noisy-net-sigma", float, None, "explore with noisy layers instead")
-    add("--eval-interval", count, 10_000, "steps between evaluations")
-    add("--eval-n-runs", count, 100, "games in an evaluation")
-    add("--outdir", str, "results", "each run gets a new folder in here")
-    add("--load", str, None, "start from a saved agent, or a run's best", metavar="DIR")
-    add("--resume", str, None, "go on with the run in DIR", metavar="DIR")
-    add("--checkpoint-seconds", count, 300, "time between checkpoints")
-    switch("--demo", "evaluate instead of training")
-    switch("--monitor", "write videos into the output folder")
-    switch("--render-train", "show training in a window")
-    switch("--render-eval", "show evaluation in a window")
+    lr: float = setting(1e-3, "Adam's learning rate")
+    gamma: float = setting(0.99, "the discount", 0, 1)
+    reward_scale_factor: float | None = setting(
+        None, "for training", -math.inf, shown="0.001, or 0.1 for Box actions"
+    )
+    minibatch_size: int = setting(32, "transitions in an update")
+    update_interval: int = setting(1, "steps between updates")
+    target_update_interval: int = setting(100, "steps between moves of the target")
+    target_update_method: Literal["hard", "soft"] = setting("hard", "how it moves")
+    soft_update_tau: float = setting(0.01, "how far a soft move goes", 0, 1)
+    replay_capacity: int = setting(500_000, "transitions to keep")
+    replay_start_size: int = setting(1000, "transitions before learning starts")
+    num_steps: int = setting(1, "steps in a transition")
+    prioritized_replay: bool = setting(False, "draw transitions with large TD errors more often")
+    explorer: Literal[*EXPLORERS] = setting(EXPLORERS[0], "for Discrete actions")
+    start_epsilon: float = setting(1.0, "the first chance of a random Discrete action", 0, 1)
+    end_epsilon: float = setting(0.1, "the last", 0, 1)
+    final_exploration_steps: int = setting(10_000, "steps between the two")
+    temperature: float = setting(0.01, "for boltzmann, in units of the scaled return")
+    noisy_net_sigma: float | None = setting(None, "explore with noisy layers instead")
+    outdir: str = setting("results", "each run gets a new folder in here", metavar="DIR")
+    load: str | None = setting(None, "start from a saved agent, or a run's best", metavar="DIR")
+    resume: str | None = setting(None, "go on with the run in DIR", metavar="DIR")
+    demo: bool = setting(False, "evaluate instead of training")
+    monitor: bool = setting(False, "write videos into the output folder")
+    render_train: bool = setting(False, "show training in a window")
+    render_eval: bool = setting(False, "show evaluation in a window")
 
-    args = parser.parse_args()
-    # A default goes only to a name that the namespace lacks, so these are None unless given.
-    unset = argparse.Namespace(**dict.fromkeys([*EPSILON_FLAGS, "temperature"]))
-    given = vars(parser.parse_args(namespace=unset))
-    if args.resume and (args.demo or args.load):
-        parser.error("--resume trains on; to evaluate a run, use --demo --load DIR")
-    if source := args.resume or args.load:
+    steps: int = 100_000
+    processes: int = 1
+    eval_interval: int = 10_000
+    eval_n_episodes: int = 100
+
+
+def read_flags() -> Flags:
+    """The command line, on top of the flags that a loaded or resumed run was started with."""
+    given, kept = Flags.parse(__doc__), {}
+    if (resumes := "resume" in given) and (given.get("demo") or "load" in given):
+        raise ValueError("--resume trains on; to evaluate a run, use --demo --load DIR.")
+    if source := given.get("resume") or given.get("load"):
         saved = experiments.saved_metadata(source).get("flags", {})
-        if saved.keys() - vars(args).keys():
-            parser.error(f"{source} is from another script; use that one")
-        kept = saved.keys() - NOT_RESUMED if args.resume else saved.keys() & NETWORK_FLAGS
-        if "env" in kept and args.env == parser.get_default("env"):  # The user has named none.
-            trust.require_trusted_env(source, saved["env"], {}, None)
-        parser.set_defaults(**{name: saved[name] for name in kept})
-        args = parser.parse_args()
-        for name in kept & set(NETWORK_FLAGS) - (set() if args.resume else {"env"}):
-            if getattr(args, name) != saved[name]:
+        if saved.keys() - Flags.flags().keys():
+            raise ValueError(f"{source} is from another script; use that one.")
+        names = saved.keys() - NOT_RESUMED if resumes else saved.keys() & NETWORK_FLAGS
+        kept = {name: saved[name] for name in names}
+        if "env" in kept and "env" not in given:
+            trust.require_trusted_env(source, kept["env"], {}, None)
+        for name in names & given.keys() & set(NETWORK_FLAGS) - (set() if resumes else {"env"}):
+            if given[name] != saved[name]:
                 flag = "--" + name.replace("_", "-")
-                parser.error(f"{source} was trained with {flag} {saved[name]}; leave {flag} out")
-    if args.num_envs > 1 and not args.actor_learner:
-        parser.error(f"--num-envs is {args.num_envs}; add --actor-learner")
+                raise ValueError(
+                    f"{source} was trained with {flag} {saved[name]}; leave {flag} out."
+                )
+    args = Flags.from_flags(kept | given)
+    for name in ("mirror", "ray"):  # A run from elsewhere does not choose where we connect.
+        trust.trust_address(name, given.get(name))
+        trust.require_trusted_address(source, name, getattr(args, name))
+    if args.processes > 1 and not args.actor_learner:
+        raise ValueError(f"--num-envs is {args.processes}; add --actor-learner.")
     if args.noisy_net_sigma is not None and args.explorer != EXPLORERS[0]:
-        parser.error(f"--noisy-net-sigma replaces --explorer {args.explorer}; give one")
+        raise ValueError(f"--noisy-net-sigma replaces --explorer {args.explorer}; give one.")
     with gym.make(args.env) as env:
         is_box = isinstance(env.action_space, gym.spaces.Box)
     way = "Box actions" if is_box else f"--explorer {args.explorer}"
     way = way if args.noisy_net_sigma is None else "--noisy-net-sigma"
-    for name in [*EPSILON_FLAGS, "temperature"]:
+    for name in given.keys() & {*EPSILON_FLAGS, "temperature"}:
         readers = ("epsilon-greedy", "parameter-noise") if name in EPSILON_FLAGS else ("boltzmann",)
-        if given[name] is not None and way.removeprefix("--explorer ") not in readers:
-            parser.error(f"--{name.replace('_', '-')} has no effect with {way}; leave it out")
+        if way.removeprefix("--explorer ") not in readers:
+            raise ValueError(f"--{name.replace('_', '-')} has no effect with {way}; leave it out.")
     trust.trust_env(args.env, {}, None)
     return args
 
 
-def make_q_function(args: argparse.Namespace, inputs: int, actions: gym.Space[Any]) -> nn.Module:
+def make_q_function(args: Flags, inputs: int, actions: gym.Space[Any]) -> nn.Module:
     width, depth = args.n_hidden_channels, args.n_hidden_layers
     if isinstance(actions, gym.spaces.Box):
         if args.dueling or args.c51 or args.explorer != EXPLORERS[0]:
@@ -148,7 +146,7 @@ def make_q_function(args: argparse.Namespace, inputs: int, actions: gym.Space[An
     return model.apply(init_chainer_default)
 
 
-def make_explorer(args: argparse.Namespace, actions: gym.Space[Any]) -> explorers.Explorer:
+def make_explorer(args: Flags, actions: gym.Space[Any]) -> explorers.Explorer:
     epsilons = args.start_epsilon, args.end_epsilon, args.final_exploration_steps
     if args.noisy_net_sigma is not None:
         return explorers.Greedy()
@@ -163,7 +161,7 @@ def make_explorer(args: argparse.Namespace, actions: gym.Space[Any]) -> explorer
     return explorers.LinearDecayEpsilonGreedy(*epsilons, actions.sample)
 
 
-def make_agent(args: argparse.Namespace, env: gym.Env[Any, Any]) -> DQN:
+def make_agent(args: Flags, env: gym.Env[Any, Any]) -> DQN:
     model = make_q_function(args, gym.spaces.flatdim(env.observation_space), env.action_space)
     if args.noisy_net_sigma is not None:
         to_factorized_noisy(model, args.noisy_net_sigma)
@@ -217,39 +215,32 @@ def main() -> None:
         agent = make_agent(args, env)
     if args.load:
         agent.load(args.load)
-    agent.metadata["flags"] = vars(args)  # For --load and --resume.
+    agent.metadata["flags"] = args.as_flags()  # For --load and --resume.
     if not args.resume and (args.monitor or not args.demo):
-        outdir = experiments.prepare_output_dir(args, args.outdir)
+        outdir = experiments.prepare_output_dir(args.as_flags(), args.outdir)
         print(f"Output files are saved in {outdir}", flush=True)
 
     if args.demo:
         with make_env(0, test=True) as env:
-            stats = experiments.eval_performance(env, agent, None, args.eval_n_runs)
+            stats = experiments.eval_performance(env, agent, None, args.eval_n_episodes)
         scores = " ".join(f"{name}: {stats[name]}" for name in ("mean", "median", "stdev"))
-        print(f"n_runs: {args.eval_n_runs} {scores}")
+        print(f"n_runs: {args.eval_n_episodes} {scores}")
         return
 
     def set_rate(env: gym.Env[Any, Any], agent: DQN, step: int) -> None:
         agent.optimizer.param_groups[0]["lr"] = args.lr
 
     hooks = [set_rate] if args.load or args.resume else []  # A save has a rate of its own.
-    options = {
+    options = args.for_trainer() | {
         "agent": agent,
         "outdir": outdir,
-        "steps": args.steps,
-        "max_updates": args.max_updates,
-        "eval_interval": args.eval_interval,
-        "eval_n_steps": None,
-        "eval_n_episodes": args.eval_n_runs,
-        "successful_score": args.successful_score,
-        "checkpoint_seconds": args.checkpoint_seconds,
         "resume": bool(args.resume),
         "resume_command": shlex.join([sys.executable, sys.argv[0], "--resume", outdir]),
     }
     if args.actor_learner:
-        options |= {"processes": args.num_envs, "make_env": make_env, "global_step_hooks": hooks}
-        experiments.train_agent_async(**options)
+        experiments.train_agent_async(make_env=make_env, global_step_hooks=hooks, **options)
     else:
+        del options["processes"]
         with make_env(0, test=False) as env, make_env(0, test=True) as eval_env:
             options |= {"env": env, "eval_env": eval_env, "step_hooks": hooks}
             experiments.train_agent_with_evaluation(**options)

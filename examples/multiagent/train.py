@@ -4,13 +4,15 @@ train.py meeting --algorithm a3c --steps 1e4
 train.py tictactoe --steps 5e4
 """
 
-import argparse
+import dataclasses
 import logging
 import shlex
 import sys
 from datetime import datetime
+from typing import Literal
 
 from asyncrl import WorkerError, multiagent, presets, utils
+from asyncrl.config import ScriptFlags, setting
 
 
 def make_meeting(index, test):
@@ -26,24 +28,23 @@ def make_tictactoe(index, test):
     return turn_based_aec_to_parallel(pettingzoo.make("aec", "classic/tictactoe-v3"))
 
 
-def count(text):
-    if not (float(text) >= 1 and float(text).is_integer()):
-        raise argparse.ArgumentTypeError(f"got {text!r}; use a whole number of 1 or more")
-    return int(float(text))
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(ScriptFlags):
+    left_out = ("synchronous", "max_updates", "eval_n_steps", "ray")
+
+    game: Literal["meeting", "tictactoe"] = setting(dataclasses.MISSING, "the env", flag="")
+    algorithm: Literal[*presets.ALGORITHMS] = setting("dqn", "of both agents")
+    games: int = setting(1000, "for the last score")
+    seed: int = setting(0, "the seed of the whole run", 0, 2**32 - 1)
+    outdir: str | None = setting(None, "a new folder, or a run's", shown="one in results/")
+
+    steps: int = 100_000
+    eval_interval: int = 10_000
+    eval_n_episodes: int = 100
 
 
 def main():
-    layout = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout)
-    add = parser.add_argument
-    add("game", choices=["meeting", "tictactoe"])
-    add("--algorithm", choices=presets.ALGORITHMS, default="dqn")
-    add("--processes", type=count, help="how many workers (default: one a core)")
-    add("--steps", type=count, default=100_000, help="(default: %(default)s)")
-    add("--games", type=count, default=1000, help="for the last score (default: %(default)s)")
-    add("--seed", type=int, default=0)
-    add("--outdir", help="a new folder, or a run's to go on with (default: one in results/)")
-    args = parser.parse_args()
+    args = Flags.from_flags(Flags.parse(__doc__))
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     utils.set_random_seed(args.seed)
     outdir = args.outdir or f"results/{datetime.now():%Y%m%dT%H%M%S.%f}"
@@ -54,14 +55,11 @@ def main():
     players = (multiagent.ZeroSum if is_contest else multiagent.Independent)(env, args.algorithm)
     multiagent.train_async(
         outdir,
-        args.processes,
-        make_env,
-        players,
-        steps=args.steps,
-        eval_interval=10_000,
-        eval_n_episodes=100,
+        make_env=make_env,
+        players=players,
         resume=True,
         resume_command=shlex.join([sys.executable, *sys.argv, "--outdir", outdir]),
+        **args.for_trainer() | {"processes": args.processes},
     )
     for player in env.possible_agents:
         others = [x for x in env.possible_agents if x != player and is_contest]

@@ -1,6 +1,5 @@
 """The main job's agent and env, for measurements that call the trainer themselves."""
 
-import argparse
 import sys
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from asyncrl.wrappers.atari_wrappers import make_atari, wrap_deepmind
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples/atari"))
-from train_a3c import paper_recipe
+from train_a3c import Flags, paper_recipe
 
 
 def make_env(index: int, test: bool) -> Any:
@@ -16,5 +15,4 @@ def make_env(index: int, test: bool) -> Any:
 
 
 def make_agent_and_hooks(steps: int) -> tuple[Any, list[Any]]:
-    flags = {"lr": 7e-4, "t_max": 5, "beta": 0.01, "backend": "compiled", "use_lstm": False}
-    return paper_recipe(argparse.Namespace(steps=steps, **flags), make_env(0, False))
+    return paper_recipe(Flags(steps=steps, backend="compiled"), make_env(0, False))

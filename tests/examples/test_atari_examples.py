@@ -28,7 +28,7 @@ def test_train_extend_and_demo(run, tmp_path, recipe):
     assert run(f"2 --env space_invaders --steps 4e2 {SHORT} {recipe}")[0] == 0
     (folder,) = tmp_path.glob("results/*")
     assert run(f"--resume {folder} --steps 6_00 --processes 1")[0] == 0
-    assert run(f"--resume {folder}")[0] == 0
+    assert run(f"auto --resume {folder}")[0] == 0
     assert score_steps(folder) == [200, 400, 600]
     for saved in (folder, folder / "400_finish"):
         code, output = run(f"--demo --load {saved} --eval-n-steps 300")
@@ -68,12 +68,12 @@ def test_the_pretrained_agents_play_well(run, game, score):
     ("line", "message"),
     [
         ("2 --env Brekout", "Did you mean Breakout"),
-        ("0", "'0'; use a whole number from 1 to 512"),
-        ("--processes 100000", "'100000'; use a whole number from 1 to 512"),
+        ("0", "is 0; use a whole number from 1 to 512"),
+        ("--processes 100000", "is 100000; use a whole number from 1 to 512"),
         ("2 --processes 3", "both 2 and 3 workers"),
-        ("--steps -5", "'-5'; use a whole number of 1 or more"),
+        ("--steps -5", "--steps is -5; use a whole number of 1 or more"),
         ("--steps many", "'many'"),
-        ("--lr nan", "'nan'"),
+        ("--lr nan", "--lr is nan"),
         ("--load nowhere", "nowhere is not a folder"),
         ("--demo --load .", "holds no model.pt"),
         (f"--load {EXAMPLES.parents[1]}/tests/fixtures/pfrl-0.4.0", "does not fit"),
@@ -81,7 +81,7 @@ def test_the_pretrained_agents_play_well(run, game, score):
         ("--mirror nowhere://x", "mirror cannot be used"),
         ("--load-pretrained --env Qbert", "no pretrained agent for Qbert"),
         ("--preset fast --use-lstm", "has no LSTM"),
-        ("--synchronous --max-restarts 1", "leave out --max-restarts"),
+        ("--synchronous --max-restarts 1", "a synchronous run cannot replace a worker"),
         ("--t-max 5000 --backend compiled", "up to 1024 steps"),
     ],
 )

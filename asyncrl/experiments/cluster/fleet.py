@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 import dataclasses
 import logging
 import time
@@ -74,7 +73,7 @@ class Fleet:
         return any(member.is_ready for member in self._calls.values())
 
     def require_room(self, is_local: bool) -> None:
-        wanted, deadline = self._job.settings.actors or 1, time.monotonic() + _SECONDS_FOR_NODES
+        wanted, deadline = self._job.settings.processes or 1, time.monotonic() + _SECONDS_FOR_NODES
         while (cpus := self._count_cpus()) < wanted:
             if time.monotonic() > deadline:
                 raise MisfitError(
@@ -84,7 +83,7 @@ class Fleet:
             time.sleep(0.2)
         nodes = sum(node["Alive"] for node in self._ray.nodes())
         where = "this machine" if is_local else f"{nodes} node{'s' * (nodes != 1)}"
-        _logger.info("Starting %d actors on %s.", self._job.settings.actors or cpus, where)
+        _logger.info("Starting %d actors on %s.", self._job.settings.processes or cpus, where)
 
     def idle(self) -> list[Member]:
         """Those that have waited longest come first."""
@@ -130,7 +129,7 @@ class Fleet:
         if time.monotonic() < self._next_count:
             return
         self._next_count = time.monotonic() + _SECONDS_BETWEEN_COUNTS
-        if (wanted := self._job.settings.actors or self._count_cpus()) > len(self._members):
+        if (wanted := self._job.settings.processes or self._count_cpus()) > len(self._members):
             self._parcel = self._ray.put(pack((_for_actors(self._job, wanted), self._first_step)))
             for number in range(len(self._members), wanted):
                 self._add(number)
@@ -147,9 +146,8 @@ class Fleet:
                 f"The node {node} has {found}, but this is {own}. Install {own} there."
             )
         number, self._starts[member.number] = member.number, self._starts[member.number] + 1
-        seeds = self._job.settings.random_seeds
         seed = derive_seed(
-            self._assignment.seed, seeds[number % len(seeds)], number, self._starts[number]
+            self._assignment.seed, self._job.settings.seed_of(number), number, self._starts[number]
         )
         assignment = Assignment(number, seed, {}, [], self._assignment.elapsed)
         member.is_placed, member.moved_at = True, time.monotonic()
@@ -180,7 +178,7 @@ class Fleet:
 
     def _fail(self, member: Member, reason: str) -> None:
         """It was the user's code, so it counts as a restart."""
-        report, limit = f"Actor {member.number} {reason.rstrip()}", self._job.settings.max_restarts
+        report, limit = f"Actor {member.number} {reason.rstrip()}", self._job.settings.restarts
         if self._failures == limit or not any(x.is_ready for x in self._members.values()):
             raise WorkerError(report)
         self._failures += 1
@@ -202,12 +200,10 @@ class Fleet:
 
 
 def _for_actors(job: Job, count: int) -> Job:
-    settings, agent = copy.copy(job.settings), job.agent._as_remote_actor()
-    seeds, settings.processes = settings.random_seeds, count
-    settings.random_seeds = [seeds[i % len(seeds)] for i in range(count)]
+    agent = job.agent._as_remote_actor()
     if isinstance(agent, DQN):
         agent._actors = count
-    return dataclasses.replace(job, settings=settings, agent=agent)
+    return dataclasses.replace(job, agent=agent, remote_actors=count)
 
 
 def _make_host() -> type:

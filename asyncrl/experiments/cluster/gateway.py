@@ -45,7 +45,7 @@ class Gateway:
     def run(self) -> None:
         settings = self._settings
         assert settings.ray is not None
-        cpus = settings.actors or available_cores()
+        cpus = settings.processes or available_cores()
         try:
             with connected(settings.ray, cpus, self._refuse_and_exit) as self._ray:
                 parts = self._job, self._assignment, self._board.first_step

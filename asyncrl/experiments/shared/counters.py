@@ -35,7 +35,7 @@ class Board:
         self.settings = SharedSettings(job.process_count, agent)
         self.gradient_total = GradientSum.make_total(agent.model) if settings.synchronous else None
         self.round_length = agent.t_max if settings.synchronous else 0
-        self.mailbox = Mailbox(settings.processes) if job.sends_rollouts else None
+        self.mailbox = Mailbox(settings.workers) if job.sends_rollouts else None
         cells = torch.zeros(job.process_count + 1, _CACHE_LINE).long().share_memory_()
         self.__setstate__({"_cells": cells})
         self.hooked[0] = 2**62  # Until there are hooks to wait for.

@@ -49,8 +49,6 @@ class Remote:
     """It connects at its first use, since the client of a store may start threads."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        if not isinstance(url, str) or not url.strip():
-            raise ValueError(f"mirror is {url!r}; give a URL such as s3://bucket/run.")
         if HIDDEN in url:
             raise ValueError(f"The password in {url} was not saved; give the whole URL again.")
         self._url, self._options = url, dict(options)

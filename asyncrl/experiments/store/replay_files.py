@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from asyncrl.agents import DQN
+from asyncrl.config import RunConfig
 from asyncrl.errors import MisfitError
-from asyncrl.experiments.job import Settings
 from asyncrl.experiments.shared.messages import ReplayFile
 from asyncrl.memory.limit import memory_limit
 from asyncrl.replay_buffers import EpisodicReplayBuffer
@@ -164,18 +164,18 @@ def _is_plain(obs: Any) -> bool:
     return np.asarray(obs).dtype != object
 
 
-def check_room(buffer: EpisodicReplayBuffer, obs: Any, settings: Settings) -> None:
+def check_room(buffer: EpisodicReplayBuffer, obs: Any, settings: RunConfig) -> None:
     """Refuse a replay that cannot fit, even if every frame stack overlaps the last."""
     step_bytes = 0
     for array in map(np.asarray, leaves(obs)):
         axis = stack_axis(array)
         step_bytes += array.nbytes // (1 if axis is None else array.shape[axis])
     capacity = buffer.capacity or 0
-    steps = min(capacity * settings.processes, settings.steps)
-    require_room(step_bytes * steps, f"{settings.processes} x {capacity:,}")
+    steps = min(capacity * settings.workers, settings.steps)
+    require_room(step_bytes * steps, f"{settings.workers} x {capacity:,}")
 
 
-def join_transitions(agent: DQN, env: Any, obs: Any, settings: Settings) -> None:
+def join_transitions(agent: DQN, env: Any, obs: Any, settings: RunConfig) -> None:
     """Lay a DQN's replay out for this env, unless it cannot fit."""
     layout, buffer = agent._fit_env(env, obs), agent.replay_buffer
     copies = 1 + (agent.hindsight.n_goals if agent.hindsight else 0)

@@ -71,7 +71,7 @@ class Pool:
         def replace(assignment: Assignment, outbox: socket.socket, stacks: socket.socket) -> None:
             worker_main(Parcel(self._job, self._board, assignment), outbox, stacks, [])
 
-        if self._job.settings.max_restarts and self._job.forks:
+        if self._job.settings.restarts and self._job.forks:
             self._fork_server = ForkServer(replace, self._sockets())
 
     def start(self, assignment: Assignment) -> None:

@@ -41,7 +41,7 @@ class Supervisor(Run):
                 self._listen()
                 self._replace_lost_workers()
                 self._tick()
-                if len(self._pool) == 1 and self._settings.processes in self._pool:
+                if len(self._pool) == 1 and self._settings.workers in self._pool:
                     self._board.actors_ended[0] = True
             self._stop_workers()
         finally:
@@ -54,7 +54,7 @@ class Supervisor(Run):
         for wanted in (1, self._job.process_count):
             for index in range(len(self._ready), wanted):
                 if not self._should_stop():
-                    self._pool.start(self._assign(index, share=self._settings.processes - index))
+                    self._pool.start(self._assign(index, share=self._settings.workers - index))
             while len(self._ready) < wanted and not self._should_stop():
                 self._listen()
                 self._replace_lost_workers()
@@ -80,11 +80,11 @@ class Supervisor(Run):
             report = f"{self._job.name(index)} {self._lost.pop(index).rstrip()}"
             if self._should_stop():
                 self._report_late_failure(report)
-            elif self._restarts == self._settings.max_restarts:
+            elif self._restarts == self._settings.restarts:
                 self._failure = WorkerError(report)
             else:
                 self._restarts += 1
-                limit = self._settings.max_restarts
+                limit = self._settings.restarts
                 self._logger.warning("%s\nRestart %d of %d.", report, self._restarts, limit)
                 self._pool.remove(index, SECONDS_TO_STOP)
                 recorder = self._recorder

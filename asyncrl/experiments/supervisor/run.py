@@ -81,15 +81,15 @@ class Run(abc.ABC):
 
     def _assign(self, index: int, share: int = 1) -> Assignment:
         """A worker's seed and replay, and one in `share` of the evaluations that nobody plays."""
-        if index == self._settings.processes:  # The learner.
+        if index == self._settings.workers:  # The learner.
             self._starts[index] += 1
-            keys = self._settings.random_seeds[0], index, self._starts[index], self._first_step
+            keys = self._settings.seed_of(0), index, self._starts[index], self._first_step
             return Assignment(index, derive_seed(*keys), {}, self._folder.replay.files(0))
         pending = self._recorder.scoreboard.pending.values()
         unplayed = [x for x in pending if x.result is None and x.worker in (None, index)][::share]
         for evaluation in unplayed:
             evaluation.worker = index
-        keys = self._settings.random_seeds[index], index, self._starts[index], self._first_step
+        keys = self._settings.seed_of(index), index, self._starts[index], self._first_step
         self._starts[index] += 1
         evaluations = {x.step: x.files for x in unplayed}
         files = self._folder.replay.files(index)

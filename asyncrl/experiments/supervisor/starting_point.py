@@ -75,4 +75,4 @@ def _restore_replay(job: Job, folder: RunFolder, logger: logging.Logger) -> bool
     if isinstance(job.agent, DQN):
         buffer = job.agent.replay_buffer
         return load_transitions(buffer, folder.replay, logger) or len(buffer) > 0
-    return job.agent._replay() is None or folder.replay.deal(job.settings.processes)
+    return job.agent._replay() is None or folder.replay.deal(job.settings.workers)

@@ -104,7 +104,7 @@ def worker_main(
 
 
 def _role(job: Job, index: int) -> Any:
-    if index == job.settings.processes:
+    if index == job.settings.workers:
         return RolloutLearner if job.sends_rollouts else Learner
     if job.settings.ray is not None:
         return Gateway

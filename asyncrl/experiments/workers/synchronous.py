@@ -25,7 +25,7 @@ class LockstepWorker(Worker):
 
     def _claim_steps(self) -> Iterator[int]:
         agent, board, index = self._agent, self._board, self._index
-        workers, last = self._settings.processes, self._settings.steps
+        workers, last = self._settings.workers, self._settings.steps
         assert board.gradient_total is not None
         agent._gradient_sum = GradientSum(agent.model, board.gradient_total, workers)
         self._has_begun = True
@@ -59,7 +59,7 @@ class LockstepWorker(Worker):
 
     def _finish_round(self, number: int, own_step: int, stop: int) -> bool:
         """Returns False if the run is stopping."""
-        board, index, workers = self._board, self._index, self._settings.processes
+        board, index, workers = self._board, self._index, self._settings.workers
         board.rounds[index] = number
         own_turn = (number - 1) * workers + index
         if index == 0 and not self._wait(lambda: min(board.rounds) == number):

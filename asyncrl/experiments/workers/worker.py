@@ -181,7 +181,7 @@ class Worker:
         if self._job.make_agent is not None:
             self._agent = self._job.make_agent(self._index)
             self._agent._join(self._job.agent)
-        seed = derive_seed(self._settings.random_seeds[self._index], self._index)
+        seed = derive_seed(self._settings.seed_of(self._index), self._index)
         self._agent._enter_worker(self._index, seed)
         self._shared_settings = SettingsView(self._board.settings, self._agent)
         self._shared_settings.adopt()
