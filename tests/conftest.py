@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from dqn_toys import make_dqn
+from toys import make_acer, make_agent
 
-from asyncrl.network.warm_up import warm_up_dqn
 from asyncrl.utils import set_random_seed
 
 torch.set_num_threads(1)  # The tensors are small, and idle threads spin.
@@ -13,7 +14,8 @@ torch.set_num_threads(1)  # The tensors are small, and idle threads spin.
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes():
     """Compile once, before the tests' processes start: Numba's cache has no lock."""
-    warm_up_dqn(is_compiled=True)
+    for agent in (make_agent(), make_acer(), make_dqn()):
+        agent._warm_up(synchronous=True)
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from toys import Cue, Journal, read_table
 from asyncrl import Learner, explorers
 from asyncrl.callbacks import EarlyStopping
 from asyncrl.cli.main import main
-from asyncrl.network.q_inputs import unbatch
+from asyncrl.network.inputs import unbatch
 from asyncrl.presets.features import Features
 from asyncrl.trees import map_leaves
 

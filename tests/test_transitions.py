@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from asyncrl.network.q_inputs import unbatch
+from asyncrl.network.inputs import unbatch
 from asyncrl.replay_buffers import EpisodicReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer
 
 FIXTURE = Path(__file__).parent / "fixtures/transitions-format-1.npz"

@@ -1,26 +1,24 @@
 """Actor-critic with experience replay (Wang et al. 2017, Algorithms 1 to 3)."""
 
-import logging
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import gymnasium as gym
-import numpy as np
 import torch
 from torch import nn
 
 from asyncrl.agents.fit import check_acer
-from asyncrl.agents.rollout_agent import RolloutAgent, blame, copy_of, running_mean
+from asyncrl.agents.network_agent import copy_of
+from asyncrl.agents.rollout_agent import RolloutAgent
 from asyncrl.checks import real_number, whole_number
-from asyncrl.losses.acer import AcerSettings
-from asyncrl.masks import Legal, stacked
-from asyncrl.network.acer import AcerBackend, CompiledAcer, EagerAcer
+from asyncrl.losses.acer import AcerLoss, AcerSettings
+from asyncrl.masks import Legal
 from asyncrl.policies import ACERContinuousActionHead, ACERDiscreteActionHead
 from asyncrl.replay_buffers import EpisodicReplayBuffer
-from asyncrl.replay_buffers.episode import EpisodeWriter, Window
+from asyncrl.replay_buffers.episode import Window
 from asyncrl.replay_buffers.rollout import Rollout
-from asyncrl.trees import copied, is_finite
+from asyncrl.trees import is_finite
 from asyncrl.typed import typed
 from asyncrl.utils.batch import batch_states, identity
 
@@ -28,7 +26,7 @@ __all__ = ["ACER", "ACERContinuousActionHead", "ACERDiscreteActionHead"]
 
 
 @typed
-class ACER(RolloutAgent[AcerBackend]):
+class ACER(RolloutAgent):
     """Learn from each rollout, store it, and then learn from `n_times_replay` stored ones.
 
     Args:
@@ -47,7 +45,6 @@ class ACER(RolloutAgent[AcerBackend]):
         normalize_loss_by_steps: Divide a rollout's loss by its length.
         use_Q_opc: Take advantages from Q_opc, as the paper does for continuous actions.
         average_entropy_decay, average_value_decay, average_kl_decay: Per step, for the statistics.
-        logger: Has no effect.
     """
 
     saved_attributes = ("model", "optimizer", "shared_average_model")
@@ -58,8 +55,10 @@ class ACER(RolloutAgent[AcerBackend]):
         *("normalize_loss_by_steps", "act_deterministically"),
     )
     _model_copies = ("shared_average_model",)
-    _figure_names = ("loss", "entropy", "gradient_norm", "mean_value")
-    _steps: list[tuple[Any, Any, Any, Legal]]  # Each observation, action, policy and mask.
+    _averages: ClassVar = {**RolloutAgent._averages, "average_kl": "kl"}
+    _loss_class = AcerLoss
+    _keeps_observations = True
+    _behaviour: list[Any]  # The policy's parameters at each step of the rollout.
 
     def __init__(
         self,
@@ -87,7 +86,6 @@ class ACER(RolloutAgent[AcerBackend]):
         average_entropy_decay: float = 0.999,
         average_value_decay: float = 0.999,
         average_kl_decay: float = 0.999,
-        logger: logging.Logger | None = None,
         *,
         backend: Literal["auto", "torch", "compiled"] = "auto",
     ) -> None:
@@ -107,7 +105,6 @@ class ACER(RolloutAgent[AcerBackend]):
         self.average_entropy_decay = real_number("average_entropy_decay", average_entropy_decay)
         self.average_value_decay = real_number("average_value_decay", average_value_decay)
         self.average_kl_decay = real_number("average_kl_decay", average_kl_decay)
-        self.average_value = self.average_entropy = self.average_kl = 0.0
         self.replay_buffer, self.shared_average_model = replay_buffer, copy_of(model)
         self._check_replay()
         super().__init__(
@@ -115,30 +112,24 @@ class ACER(RolloutAgent[AcerBackend]):
         )
 
     def _act(self, obs: Any, legal: Legal) -> Any:
-        action, behaviour = self._learner.act(obs, legal)
-        self._steps.append((copied(obs), copied(action), behaviour, legal))
-        return action
+        network = self._networks.main
+        network.step(obs, legal, for_update=False)
+        if self.recurrent:  # The average model has a memory of its own to keep up.
+            self._networks.follower.step(obs, for_update=False)
+        self._behaviour.append(network.policy_parameters())
+        return network.sample()
 
-    def _learn(self, rewards: list[float], last_obs: Any, done: bool, reset: bool) -> bool:
-        (observations, actions, behaviour, masks), self._steps = zip(*self._steps, strict=True), []
-        legal = stacked([*masks, self._last_legal])
-        rollout = Window([*observations, last_obs], np.array(actions), rewards, None, done, legal)
-        seen = rollout.observations[: len(rewards) + (not done)]
-        sound = is_finite([rewards, *seen, behaviour])
+    def _learn(self, rollout: Window, reset: bool) -> bool:
+        behaviour, self._behaviour = self._behaviour, []
+        is_sound = is_finite([rollout.rewards, *rollout.valued_observations, behaviour])
         if self._outbox is not None:
-            writer = EpisodeWriter(observations[0])
-            for obs in rollout.observations[1:]:
-                writer.add_observation(obs)
-            steps = writer.finish_with(
-                actions, rewards, behaviour, done, [*masks, self._last_legal]
-            )
-            self._outbox.send(self._as_rollout(steps, reset))
-        elif sound:
-            self._digest(rollout, behaviour, reset, self._env_index)
+            self._outbox.send(self._packed(rollout, behaviour, reset))
+        elif is_sound:
+            self._learn_and_replay(rollout, behaviour, reset, self._env_index)
         else:
-            self._note_update(blame(rewards, seen, "model output"))
+            self._note_update(self._blame(rollout, "model output"))
             self._stop_episode(self._env_index)
-        return sound
+        return is_sound
 
     def _absorb(self, rollout: Rollout) -> int:
         """As a learner. The rollout's policy lags, so it is corrected as a replayed one is."""
@@ -147,15 +138,14 @@ class ACER(RolloutAgent[AcerBackend]):
             self._stop_episode(rollout.env)
         if not is_sound:
             return 0
-        self._learner.begin(rollout.memory)
-        return self._digest(
-            steps.window(0, len(steps)), steps.behaviour, rollout.reset, rollout.env
-        )
+        self._networks.begin(rollout.memory)
+        window = steps.window(0, len(steps))
+        return self._learn_and_replay(window, steps.behaviour, rollout.reset, rollout.env)
 
-    def _digest(self, rollout: Window, behaviour: Any, reset: bool, env: Hashable) -> int:
+    def _learn_and_replay(self, rollout: Window, behaviour: Any, reset: bool, env: Hashable) -> int:
         """Learn from it, store it, and replay. Returns the number of updates."""
         if not self.disable_online_update:
-            self._update(rollout, is_new=True)
+            self._learn_window(rollout, is_new=True)
         if (buffer := self.replay_buffer) is None:
             return 1
         observations, actions, rewards, _, done, legal = rollout
@@ -168,18 +158,30 @@ class ACER(RolloutAgent[AcerBackend]):
             buffer.stop_current_episode(env)
         has_enough = buffer._is_full or len(buffer) >= max(self.replay_start_size, 1)
         for _ in range(replays := self.n_times_replay if has_enough else 0):
-            self._learner.begin()
-            self._update(buffer._sample_window(self._learner.t_max))
+            self._networks.begin()
+            self._learn_window(buffer._sample_window(self._rollout_length))
         return replays + (not self.disable_online_update)
 
     def _stop_episode(self, env: Hashable) -> None:
         if self.replay_buffer is not None:
             self.replay_buffer.stop_current_episode(env)
 
-    def _update(self, window: Window, is_new: bool = False) -> None:
-        steps, c = len(window.rewards), self.truncation_threshold
-        scale = 1 / steps if self.normalize_loss_by_steps else 1.0
-        settings = AcerSettings(
+    def _learn_window(self, window: Window, is_new: bool = False) -> None:
+        network, average, outputs = self._networks.main, self._networks.follower, None
+        network.unroll(window.valued_observations, window.legal)
+        if self.use_trust_region:
+            average.unroll(window.valued_observations, window.legal)
+            outputs = average.outputs()
+        steps = window.actions, window.rewards, window.behaviour, window.terminated
+        settings = self._loss_settings(len(window.rewards))
+        loss = AcerLoss(*steps, window.legal is not None, outputs, settings)
+        averages = None if is_new or self.disable_online_update else ["average_kl"]
+        if self._update(loss, averages=averages) and not self._gradient_sum:
+            average.follow(network, self.trust_region_alpha)
+
+    def _loss_settings(self, steps: int) -> AcerSettings:
+        scale, c = 1 / steps if self.normalize_loss_by_steps else 1.0, self.truncation_threshold
+        return AcerSettings(
             gamma=float(self.gamma),
             beta=float(self.beta),
             policy_weight=float(scale * self.pi_loss_coef),
@@ -188,35 +190,11 @@ class ACER(RolloutAgent[AcerBackend]):
             delta=float(self.trust_region_delta) if self.use_trust_region else math.inf,
             use_q_opc=bool(self.use_Q_opc),
         )
-        learner, measure = self._learner, self._figures.is_wanted
-        (value, entropy, kl), problem = learner.learn(window, settings, self.max_grad_norm, measure)
-        self._note_update(problem)
-        if problem:
-            return
-        if measure:
-            self._add_figures(loss=learner.last_loss, entropy=entropy, mean_value=value)
-        if not self._gradient_sum:
-            self._learner.move_average(self.trust_region_alpha)
-        self.average_kl = running_mean(self.average_kl, kl, self.average_kl_decay, steps)
-        if is_new or self.disable_online_update:
-            decay = self.average_entropy_decay
-            self.average_entropy = running_mean(self.average_entropy, entropy, decay, steps)
-            decay = self.average_value_decay
-            self.average_value = running_mean(self.average_value, value, decay, steps)
-
-    def get_statistics(self) -> list[tuple[str, float]]:
-        names = "average_value", "average_entropy", "average_kl"
-        return [(name, getattr(self, name)) for name in names]
 
     def _apply_gradient_sum(self) -> None:
         super()._apply_gradient_sum()
-        self._backend().move_average(self.trust_region_alpha)
-
-    def _compiled_backend(self) -> AcerBackend:
-        return CompiledAcer(self, self.shared_average_model)
-
-    def _torch_backend(self) -> AcerBackend:
-        return EagerAcer(self, self.shared_average_model)
+        networks = self._current_networks()
+        networks.follower.follow(networks.main, self.trust_region_alpha)
 
     def _check_output(self, output: Any, action_space: gym.Space[Any]) -> None:
         check_acer(output, action_space)
@@ -243,4 +221,4 @@ class ACER(RolloutAgent[AcerBackend]):
 
     def _forget_rollout(self) -> None:
         super()._forget_rollout()
-        self._steps = []
+        self._behaviour = []

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from asyncrl.agents.history import following
-from asyncrl.masks import KEY, Legal, legal_next
-from asyncrl.network.dqn import taken_and_best
+from asyncrl.masks import KEY, Legal, best_legal, legal_next
 from asyncrl.replay_buffers.episode import EpisodeWriter
 from asyncrl.replay_buffers.rollout import Outbox, Rollout
 from asyncrl.trees import copied
@@ -67,7 +67,7 @@ def send_step(
     if sender.end_step(agent._env_index, action, reward, obs, info) or done or reset:
         if sender.is_rating and not done:
             after = following(state, obs, agent._window) if agent.recurrent else obs
-            value = agent._backend().action_value(after, agent._weights_version())
+            value = agent._player_at(after).last_output()
             last_value = taken_and_best(value, action, legal_next(info))[1]
         sender.send(agent._env_index, done, reset, agent.gamma, last_value)
     if done or reset:
@@ -91,6 +91,14 @@ def absorb(agent: "ReplayAgent", rollout: Rollout) -> None:
             obs, reward, steps.terminated and t == last, rollout.reset and t == last, info
         )
     buffer._set_first_priorities()
+
+
+def taken_and_best(action_value: Any, action: Any, legal: Legal) -> tuple[float, float]:
+    """Of a batch of one: Q of the action, and of the best legal one."""
+    if not hasattr(action_value, "q_values"):
+        return action_value.evaluate_actions(torch.tensor(action)).item(), action_value.max.item()
+    q = action_value.q_values[0].numpy()
+    return q.item(action), q.item(best_legal(q, legal))
 
 
 def td_errors(

@@ -3,30 +3,30 @@
 import abc
 import math
 import random
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ClassVar, Literal
 
 import gymnasium as gym
-import numpy as np
 import torch
 from torch import nn
 
 from asyncrl.agents.fit import check_q_function
-from asyncrl.agents.rollout_agent import RolloutAgent, blame, copy_of, running_mean
+from asyncrl.agents.network_agent import copy_of
+from asyncrl.agents.rollout_agent import RolloutAgent
 from asyncrl.checks import real_number, whole_number
+from asyncrl.kernels.jit import Floats
+from asyncrl.losses.loss import LossStatistics
+from asyncrl.losses.td import Batch, TdLoss
 from asyncrl.masks import Legal, best_legal, random_legal
-from asyncrl.network.q_learning import CompiledQ, EagerQ, QBackend
-from asyncrl.trees import copied
+from asyncrl.replay_buffers.episode import Window
 from asyncrl.typed import typed
-from asyncrl.utils.batch import batch_states, identity
+from asyncrl.utils.batch import identity
 
 __all__ = ["AsyncQ", "NStepQ", "OneStepQ", "OneStepSarsa"]
 
-_STATISTICS_DECAY = 0.999
-
 
 @typed
-class AsyncQ(RolloutAgent[QBackend]):
+class AsyncQ(RolloutAgent):
     """Act epsilon-greedily for up to `t_max` steps, then move their Q values toward targets.
 
     Its three subclasses differ in those targets alone.
@@ -47,6 +47,10 @@ class AsyncQ(RolloutAgent[QBackend]):
     )
     _model_copies = ("target_model",)
     _figure_names = ("loss", "gradient_norm", "mean_q")
+    _averages: ClassVar = {"average_q": "mean_q", "average_loss": "loss"}
+    _loss_class = TdLoss
+    _keeps_observations = True
+    _target_is_due: bool
 
     def __init__(
         self,
@@ -79,15 +83,12 @@ class AsyncQ(RolloutAgent[QBackend]):
             )
         self.final_epsilon_probs = probs
         self._draw = random.random()
-        self.average_q = self.average_loss = 0.0
         self.target_model = copy_of(model)
-        super().__init__(
-            model, optimizer, t_max, gamma, phi, max_grad_norm, False, batch_states, backend
-        )
+        super().__init__(model, optimizer, t_max, gamma, phi, max_grad_norm, backend=backend)
 
     @abc.abstractmethod
-    def _targets(self, rewards: list[float], next_observations: list[Any]) -> list[float]:
-        """One for each reward. A terminal observation is left out of `next_observations`."""
+    def _targets(self, rollout: Window) -> list[float]:
+        """One for each step."""
 
     @property
     def final_epsilon(self) -> float:
@@ -105,57 +106,55 @@ class AsyncQ(RolloutAgent[QBackend]):
         return self.start_epsilon + progress * (self.final_epsilon - self.start_epsilon)
 
     def _act(self, obs: Any, legal: Legal) -> int:
-        q_values = self._learner.q_values(obs)
-        action = self._choose(q_values, legal)
-        self._masks.append(legal)
-        self._observations.append(copied(obs))
-        self._actions.append(action)
-        self._q_sum += _highest(q_values, legal)
+        network = self._networks.main
+        network.step(obs)
+        q_values = network.q_values()
+        greedy = best_legal(q_values, legal)
+        self._q_sum += q_values.item(greedy)
         self._target_is_due |= self._step % self.target_update_interval == 0
-        return action
+        return self._explore(greedy, len(q_values), legal)
 
-    def _choose(self, q_values: list[float], legal: Legal) -> int:
-        if random.random() < self.epsilon:
-            return _random_action(len(q_values), legal)
-        return _greedy_action(q_values, legal)
+    def _explore(self, greedy: int, n_actions: int, legal: Legal) -> int:
+        return _epsilon_greedy(self.epsilon, greedy, n_actions, legal)
 
-    def _learn(self, rewards: list[float], last_obs: Any, done: bool, reset: bool) -> bool:
-        steps, learner = len(rewards), self._learner
-        seen = self._observations if done else [*self._observations, last_obs]
-        targets = self._targets(rewards, seen[1:])
-        loss, problem = learner.learn(self._actions[:steps], targets, self.max_grad_norm)
-        self._note_update(problem and blame(rewards, seen, problem))
-        if not problem:
-            q, decay = self._q_sum / steps, _STATISTICS_DECAY
-            self.average_q = running_mean(self.average_q, q, decay, steps)
-            self.average_loss = running_mean(self.average_loss, loss, decay, steps)
-            if self._figures.is_wanted:
-                self._add_figures(loss=loss, mean_q=q)
+    def _learn(self, rollout: Window, reset: bool) -> bool:
+        batch = Batch.of_targets(rollout.actions, self._targets(rollout))
+        is_sound = self._update(TdLoss([batch]), rollout)
         if self._target_is_due:
-            self._write_shared(learner.copy_to_target)
-        self._clear_steps()
-        return not problem
+            network, target = self._networks.main, self._networks.follower
+            self._write_shared(lambda: target.follow(network, keep=0))
+        self._q_sum, self._target_is_due = 0.0, False
+        return is_sound
 
     def _one_step_targets(self, rewards: list[float], next_values: list[float]) -> list[float]:
         values = [*next_values, 0.0][: len(rewards)]
         return [reward + self.gamma * value for reward, value in zip(rewards, values, strict=True)]
 
-    def _target_q(self, observations: list[Any]) -> list[list[float]]:
-        return self._learner.target_q_values(observations).tolist() if observations else []
+    def _target_q(self, rollout: Window, first: int) -> Floats | tuple[()]:
+        """The target's values [rows, actions], for the observations from `first` on."""
+        if not (observations := rollout.valued_observations[first:]):
+            return ()
+        self._networks.follower.unroll(observations)
+        return self._networks.follower.outputs().q_values()
 
-    def _target_max(self, next_observations: list[Any], first: int = 0) -> list[float]:
-        """The target's highest legal value, for each observation from `first` on."""
-        masks = [*self._masks[1:], self._last_legal][first:]
-        return list(map(_highest, self._target_q(next_observations[first:]), masks))
+    def _target_max(self, rollout: Window, first: int) -> list[float]:
+        """The highest legal one of each row."""
+        rows, legal = enumerate(self._target_q(rollout, first), first), rollout.legal
+        return [q.item(best_legal(q, None if legal is None else legal[t])) for t, q in rows]
 
     def _play(self, obs: Any, legal: Legal) -> int:
-        backend = self._backend()
-        greedy = backend.play(obs, True, legal)
-        is_random = random.random() < self.eval_epsilon
-        return _random_action(backend.n_actions, legal) if is_random else greedy
+        networks = self._current_networks()
+        (player := networks.player()).play(obs, version=networks.main.version)
+        q_values = player.q_values()
+        return _epsilon_greedy(self.eval_epsilon, best_legal(q_values, legal), len(q_values), legal)
 
     def get_statistics(self) -> list[tuple[str, float]]:
-        return [(name, getattr(self, name)) for name in ("average_q", "average_loss", "epsilon")]
+        return [*super().get_statistics(), ("epsilon", self.epsilon)]
+
+    def _record(self, statistics: LossStatistics, steps: int, averages: Collection[str]) -> None:
+        """Both are per step, and Q is that of the greedy actions."""
+        statistics.update(loss=statistics["loss"] / steps, mean_q=self._q_sum / steps)
+        super()._record(statistics, steps, averages)
 
     @property
     def _step(self) -> int:
@@ -165,40 +164,28 @@ class AsyncQ(RolloutAgent[QBackend]):
         super()._enter_worker(index, lasting_seed)
         self._draw = random.Random(lasting_seed).random()
 
-    def _compiled_backend(self) -> QBackend:
-        return CompiledQ(self, self.target_model)
-
-    def _torch_backend(self) -> QBackend:
-        return EagerQ(self, self.target_model)
-
     def _check_output(self, output: Any, action_space: gym.Space[Any]) -> None:
         check_q_function(output, action_space)
 
     def _forget_rollout(self) -> None:
         super()._forget_rollout()
-        self._clear_steps()
-
-    def _clear_steps(self) -> None:
-        self._observations: list[Any] = []
-        self._actions: list[int] = []
-        self._masks: list[Legal] = []
         self._q_sum, self._target_is_due = 0.0, False
 
 
 class OneStepQ(AsyncQ):
     """The target is r + gamma max_a Q_target(s', a) (Algorithm 1)."""
 
-    def _targets(self, rewards: list[float], next_observations: list[Any]) -> list[float]:
-        return self._one_step_targets(rewards, self._target_max(next_observations))
+    def _targets(self, rollout: Window) -> list[float]:
+        return self._one_step_targets(rollout.rewards, self._target_max(rollout, first=1))
 
 
 class NStepQ(AsyncQ):
     """The target is the rollout's remaining rewards, then max_a Q_target (Algorithm S2)."""
 
-    def _targets(self, rewards: list[float], next_observations: list[Any]) -> list[float]:
-        last = self._target_max(next_observations, first=len(rewards) - 1)
+    def _targets(self, rollout: Window) -> list[float]:
+        last = self._target_max(rollout, first=len(rollout.rewards))
         targets, tail = [], last[0] if last else 0.0
-        for reward in reversed(rewards):
+        for reward in reversed(rollout.rewards):
             tail = reward + self.gamma * tail
             targets.append(tail)
         return targets[::-1]
@@ -207,21 +194,24 @@ class NStepQ(AsyncQ):
 class OneStepSarsa(AsyncQ):
     """The target is r + gamma Q_target(s', a'), where a' is the action taken next."""
 
-    def _targets(self, rewards: list[float], next_observations: list[Any]) -> list[float]:
-        pairs = zip(self._target_q(next_observations), self._actions[1:], strict=True)
-        return self._one_step_targets(rewards, [q[action] for q, action in pairs])
+    def _targets(self, rollout: Window) -> list[float]:
+        pairs = zip(self._target_q(rollout, first=1), self._actions[1:], strict=True)
+        return self._one_step_targets(rollout.rewards, [q.item(action) for q, action in pairs])
 
-    def _learn(self, rewards: list[float], last_obs: Any, done: bool, reset: bool) -> bool:
-        if not done:  # The last target needs the next action, so it is chosen ahead.
-            self._actions.append(self._choose(self._learner.q_values(last_obs), self._last_legal))
+    def _learn(self, rollout: Window, reset: bool) -> bool:
+        if not rollout.terminated:  # The last target needs the next action, so it is chosen ahead.
+            network, legal = self._networks.main, self._last_legal
+            network.step(rollout.observations[-1])
+            q_values = network.q_values()
+            self._actions.append(self._explore(best_legal(q_values, legal), len(q_values), legal))
             if not reset:
                 self._promised[self._env_index] = self._actions[-1]
-        return super()._learn(rewards, last_obs, done, reset)
+        return super()._learn(rollout, reset)
 
-    def _choose(self, q_values: list[float], legal: Legal) -> int:
+    def _explore(self, greedy: int, n_actions: int, legal: Legal) -> int:
         promised = self._promised.pop(self._env_index, None)
         if promised is None or (legal is not None and not legal[promised]):
-            return super()._choose(q_values, legal)
+            return super()._explore(greedy, n_actions, legal)
         return promised
 
     def _forget_rollout(self) -> None:
@@ -229,15 +219,7 @@ class OneStepSarsa(AsyncQ):
         self._promised: dict[int, int] = {}
 
 
-def _random_action(n_actions: int, legal: Legal) -> int:
+def _epsilon_greedy(epsilon: float, greedy: int, n_actions: int, legal: Legal) -> int:
+    if random.random() >= epsilon:
+        return greedy
     return random.randrange(n_actions) if legal is None else random_legal(legal)
-
-
-def _greedy_action(q_values: list[float], legal: Legal) -> int:
-    if legal is None:
-        return max(range(len(q_values)), key=q_values.__getitem__)
-    return best_legal(np.array(q_values), legal)
-
-
-def _highest(q_values: list[float], legal: Legal) -> float:
-    return max(q_values) if legal is None else q_values[_greedy_action(q_values, legal)]

@@ -1,7 +1,6 @@
 """Deep Q-learning (Mnih et al. 2015), and the improvements that combine with it."""
 
 import functools
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from asyncrl.agents.ape_x import send_step
+from asyncrl.agents.ape_x import send_step, taken_and_best
 from asyncrl.agents.dqn_progress import DUE, STEPS, UPDATES
 from asyncrl.agents.experience import Move
 from asyncrl.agents.history import choose_window, following
@@ -18,11 +17,12 @@ from asyncrl.agents.replay_agent import ReplayAgent
 from asyncrl.checks import nearest_count, one_of, real_number, whole_number
 from asyncrl.explorers import AdditiveOU, Explorer, Greedy, ParameterNoise
 from asyncrl.explorers.epsilon_greedy import EpsilonGreedy
-from asyncrl.losses.dqn import Lesson
+from asyncrl.losses.td import Batch, Margin, TdLoss
 from asyncrl.masks import Legal, legal_now, random_legal
+from asyncrl.network.actions import greedy_action
+from asyncrl.network.choice import Networks
 from asyncrl.network.device import find_device
-from asyncrl.network.dqn import Margin, Target, greedy_action, taken_and_best
-from asyncrl.network.q_inputs import evaluate
+from asyncrl.network.inputs import evaluate
 from asyncrl.q_functions.action_value import only_legal
 from asyncrl.replay_buffers import (
     Demonstrations,
@@ -63,7 +63,6 @@ class DQN(ReplayAgent):
         phi, batch_states, max_grad_norm, backend: As for `A3C`. Replay stores what `phi` takes.
         recurrent: The model is a `RecurrentSequential`. It acts and learns on the episode's last
             `episodic_update_len` observations. None is an `MQN`'s window, or else 12.
-        logger: Has no effect.
         double: The model picks the next action, and the target values it.
         eval_epsilon: The chance of a random Discrete action in evaluation.
         hindsight: Store each episode again, with goals that it did achieve (HER).
@@ -77,6 +76,7 @@ class DQN(ReplayAgent):
         *("batch_accumulator", "max_grad_norm", "double", "eval_epsilon"),
     )
     _figure_names = ("loss", "gradient_norm", "mean_q")
+    _loss_class = TdLoss
     double = False
 
     def __init__(
@@ -98,11 +98,10 @@ class DQN(ReplayAgent):
         n_times_update: int = 1,
         batch_accumulator: Literal["mean", "sum"] = "mean",
         episodic_update_len: int | None = None,
-        logger: logging.Logger | None = None,
+        *,
         batch_states: Callable[..., Any] = batch_states,
         recurrent: bool = False,
         max_grad_norm: float | None = None,
-        *,
         double: bool | None = None,
         eval_epsilon: float = 0.0,
         backend: Literal["auto", "torch", "compiled"] = "auto",
@@ -110,8 +109,6 @@ class DQN(ReplayAgent):
         demonstrations: Demonstrations | PathLike | None = None,
         imitation: Imitation | None = None,
     ) -> None:
-        if max_grad_norm is not None:
-            real_number("max_grad_norm", max_grad_norm)
         self.gamma, self.device = real_number("gamma", gamma, 0, 1), find_device(gpu)
         self.replay_start_size = whole_number("replay_start_size", replay_start_size, 0)
         self.minibatch_size = whole_number("minibatch_size", minibatch_size, 1, 2**20)
@@ -123,12 +120,14 @@ class DQN(ReplayAgent):
         self.soft_update_tau = real_number("soft_update_tau", soft_update_tau, 0, 1)
         self.batch_accumulator = one_of("batch_accumulator", batch_accumulator, "mean", "sum")
         self.eval_epsilon = real_number("eval_epsilon", eval_epsilon, 0, 1)
-        self.clip_delta, self.max_grad_norm = bool(clip_delta), max_grad_norm
+        self.clip_delta = bool(clip_delta)
         self.double = self.double if double is None else bool(double)
-        self.recurrent = bool(recurrent)
-        self._window = choose_window(q_function, self.recurrent, episodic_update_len)
+        self._window = choose_window(q_function, recurrent, episodic_update_len)
         self._take_aids(hindsight, demonstrations, imitation)
-        super().__init__(q_function, optimizer, replay_buffer, explorer, phi, batch_states, backend)
+        self._take_replay(replay_buffer, explorer, recurrent)
+        super().__init__(
+            q_function, optimizer, phi, batch_states, recurrent, max_grad_norm, backend
+        )
 
     def act(self, obs: Any, info: Mapping[str, Any] | None = None) -> Any:
         legal = legal_now(info) if info else None
@@ -142,9 +141,7 @@ class DQN(ReplayAgent):
         explorer._env_index, t = self._env_index, self._explorer_step()
         value = None
         if type(explorer).select_action in _BLIND and not (sender and sender.is_rating):
-            version = self._weights_version()
-            greedy = functools.partial(self._backend().greedy_action, state, version, legal)
-            action = explorer.select_action(t, greedy)
+            action = explorer.select_action(t, lambda: self._player_at(state).greedy_action(legal))
         else:
             value = self._exploring_value(state, t)
             greedy = functools.partial(greedy_action, value, legal)
@@ -217,52 +214,55 @@ class DQN(ReplayAgent):
         buffer._hold_states()
         batch: Any = buffer.sample(size)
         weights = batch.weights / (size if self.batch_accumulator == "mean" else 1)
-        targets, margin, l2 = [self._target(batch, weights)], None, 0.0
+        networks, margin, l2 = self._current_networks(), None, 0.0
+        batches = [self._look_ahead(networks, batch, weights)]
         if (imitation := self.imitation) is not None:
             is_shown = np.arange(size) >= size - batch.demonstrated
-            targets.append(self._target(batch.far, imitation.n_step_weight * weights))
+            batches.append(self._look_ahead(networks, batch.far, imitation.n_step_weight * weights))
             margin = Margin(imitation.margin, imitation.margin_weight * weights * is_shown)
             l2 = imitation.l2
-        outcome = self._backend().learn(batch.states, targets, margin, l2)
-        self._note_update(outcome.problem)
-        if not outcome.problem:
-            self.progress.note_update(outcome.mean_q, outcome.loss, outcome.mean_td_error)
-            if self._figures.is_wanted:
-                norm = outcome.gradient_norm
-                self._figures.add(loss=outcome.loss, gradient_norm=norm, mean_q=outcome.mean_q)
+        learner, loss = networks.learner, TdLoss(batches, self.clip_delta, margin)
+        learner.forward(learner.prepare(batch.states))
+        problem, statistics, _ = learner.update(loss, self.max_grad_norm, l2)
+        self._note_update(problem)
+        if not problem:
+            self._record(statistics)
             if isinstance(buffer, PrioritizedReplayBuffer):
-                buffer.update_errors(outcome.surprises)
+                buffer.update_errors(statistics["td_errors"])
 
-    def _target(self, batch: Any, weights: Any) -> Target:
-        gamma = np.float32(self.gamma)
-        lesson = Lesson(
-            actions=batch.actions,
-            returns=batch.rewards @ gamma ** np.arange(batch.rewards.shape[1], dtype=np.float32),
-            discounts=gamma ** batch.lengths.astype(np.float32) * ~batch.terminal,
+    def _look_ahead(self, networks: Networks, sample: Any, weights: Any) -> Batch:
+        """What the transitions' targets are made of."""
+        gamma, inputs = np.float32(self.gamma), networks.learner.prepare(sample.next_states)
+        target = networks.follower.predict(inputs)
+        return Batch(
+            actions=sample.actions,
+            returns=sample.rewards @ gamma ** np.arange(sample.rewards.shape[1], dtype=np.float32),
+            discounts=gamma ** sample.lengths.astype(np.float32) * ~sample.terminal,
             weights=weights,
+            ahead=(target, networks.learner.predict(inputs) if self.double else target),
+            next_legal=getattr(sample, "next_legal", None),
         )
-        return Target(batch.next_states, getattr(batch, "next_legal", None), lesson)
 
     def _move_target(self, times: int) -> None:
         if times:
-            is_soft = self.target_update_method == "soft"
-            self._backend().move_target(keep=(1 - self.soft_update_tau) ** times if is_soft else 0)
+            networks, is_soft = self._current_networks(), self.target_update_method == "soft"
+            keep = (1 - self.soft_update_tau) ** times if is_soft else 0
+            networks.follower.follow(networks.learner, keep)
 
     def _exploring_value(self, obs: Any, t: int) -> Any:
         if not isinstance(self.explorer, ParameterNoise):
-            return self._backend().action_value(obs, self._weights_version())
+            return self._player_at(obs).last_output()
         weights = self.explorer._noisy_weights(
             t, obs, self.model, lambda *arguments: evaluate(self, *arguments).q_values
         )
         return evaluate(self, [obs], weights)
 
     def _play(self, obs: Any, legal: Legal) -> Any:
-        backend, version = self._backend(), self._weights_version()
         if self.eval_epsilon and np.random.random() < self.eval_epsilon:
             if legal is not None:
                 return random_legal(legal)
-            return np.random.randint(backend.action_value(obs, version).q_values.shape[1])
-        return backend.greedy_action(obs, version, legal)
+            return np.random.randint(len(self._player_at(obs).q_values()))
+        return self._player_at(obs).greedy_action(legal)
 
 
 class DoubleDQN(DQN):

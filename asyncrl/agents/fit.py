@@ -13,7 +13,6 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 
 from asyncrl.errors import MisfitError
 from asyncrl.explorers import AdditiveOU, Explorer
-from asyncrl.network.q_learning import as_table
 from asyncrl.q_functions import (
     ContinuousActionValue,
     DiscreteActionValue,
@@ -106,7 +105,7 @@ def check_acer(output: Any, action_space: gym.Space[Any]) -> None:
 
 def check_q_function(output: Any, action_space: gym.Space[Any]) -> None:
     require_served("Q-learning", action_space)
-    q_values = as_table(output)
+    q_values = getattr(output, "q_values", output)
     if not torch.is_tensor(q_values) or q_values.ndim != 2:
         raise MisfitError("The model must return Q values. End it with nn.Linear(width, actions).")
     _check_count("values", q_values.shape[1], action_space)

@@ -23,8 +23,6 @@ def choose_window(model: nn.Module, recurrent: bool, wanted: int | None) -> int:
             cause = "The model is recurrent" if wanted is None else "episodic_update_len is set"
             raise ValueError(f"{cause}; pass recurrent=True, with a RecurrentSequential model.")
         return 0
-    if type(model) is nn.Sequential:
-        raise ValueError("recurrent is True; build the model with RecurrentSequential.")
     if wanted is None:
         wanted = max((x.window for x in model.modules() if isinstance(x, MQN)), default=_WINDOW)
     return whole_number("episodic_update_len", wanted, 1, _LONGEST_WINDOW)

@@ -1,23 +1,21 @@
 """Importance weighted actor-learner architecture (Espeholt et al. 2018)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Literal
 
-import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
 
-from asyncrl.agents.fit import check_actor_critic
-from asyncrl.agents.rollout_agent import RolloutAgent, running_mean
+from asyncrl.agents.rollout_agent import RolloutAgent
 from asyncrl.checks import nearest_count, real_number, whole_number
-from asyncrl.losses.actor_critic import LossWeights
-from asyncrl.losses.vtrace import VTraceSettings
-from asyncrl.masks import Legal
+from asyncrl.losses.actor_critic import ActorCriticLoss, LossWeights
+from asyncrl.losses.loss import LossStatistics
+from asyncrl.losses.vtrace import VTraceSettings, vtrace
+from asyncrl.masks import Legal, stacked
 from asyncrl.network.device import find_device
-from asyncrl.network.impala import CompiledImpala, EagerImpala, ImpalaBackend, Lesson
-from asyncrl.replay_buffers.episode import EpisodeWriter
+from asyncrl.replay_buffers.episode import Window
 from asyncrl.replay_buffers.rollout import Rollout
 from asyncrl.trees import is_finite
 from asyncrl.typed import typed
@@ -25,11 +23,9 @@ from asyncrl.utils.batch import batch_states, identity
 
 __all__ = ["IMPALA"]
 
-_DECAY = 0.999  # Per step, for the statistics.
-
 
 @typed
-class IMPALA(RolloutAgent[ImpalaBackend]):
+class IMPALA(RolloutAgent):
     """Actors play rollouts on weights that lag, and one learner corrects for that by V-trace.
 
     `train_agent_async` runs it as actors and a learner, on one machine or on Ray. In one process
@@ -44,15 +40,13 @@ class IMPALA(RolloutAgent[ImpalaBackend]):
         gpu: The number of a GPU to learn on. None or -1: the CPU. Acting stays on the CPU.
     """
 
-    saved_attributes = ("model", "optimizer")
     hyperparameters = (
         *("t_max", "gamma", "batch_size", "beta", "v_loss_coef", "max_grad_norm"),
         *("rho_bar", "c_bar", "trace_lambda", "act_deterministically"),
     )
-    _figure_names = ("loss", "entropy", "gradient_norm", "mean_value")
+    _loss_class = ActorCriticLoss
+    _keeps_observations = True
     _batch: list[Rollout]
-    _writer: EpisodeWriter | None
-    _taken: list[tuple[Any, Legal]]
 
     def __init__(
         self,
@@ -81,7 +75,6 @@ class IMPALA(RolloutAgent[ImpalaBackend]):
         self.rho_bar, self.c_bar = real_number("rho_bar", rho_bar), real_number("c_bar", c_bar)
         self.trace_lambda = real_number("trace_lambda", trace_lambda, 0, 1)
         self.act_deterministically, self.device = act_deterministically, find_device(gpu)
-        self.average_entropy = self.average_value = 0.0
         super().__init__(
             model, optimizer, t_max, gamma, phi, max_grad_norm, recurrent, batch_states, backend
         )
@@ -89,25 +82,15 @@ class IMPALA(RolloutAgent[ImpalaBackend]):
     # The actor.
 
     def _act(self, obs: Any, legal: Legal) -> Any:
-        if self._writer is None:
-            self._writer = EpisodeWriter(obs)
-        else:
-            self._writer.add_observation(obs)
-        self._taken.append((np.array(action := self._learner.act(obs, legal)), legal))
-        return action
+        network = self._networks.main
+        network.step(obs, legal, for_update=False)
+        return network.sample()
 
-    def _learn(self, rewards: list[float], last_obs: Any, done: bool, reset: bool) -> bool:
-        assert self._writer is not None
-        writer, (actions, masks) = self._writer, zip(*self._taken, strict=True)
-        self._writer, self._taken = None, []
-        writer.add_observation(last_obs)
-        behaviour = self._learner.take_log_probs()
-        steps = writer.finish_with(actions, rewards, behaviour, done, [*masks, self._last_legal])
-        if self._outbox is None:
-            self._absorb(self._as_rollout(steps, reset))
-        else:
-            self._outbox.send(self._as_rollout(steps, reset))
-        return is_finite([steps.behaviour])
+    def _learn(self, rollout: Window, reset: bool) -> bool:
+        log_probs = self._networks.main.log_probs(rollout.actions)
+        send = self._absorb if self._outbox is None else self._outbox.send
+        send(self._packed(rollout, log_probs, reset))
+        return is_finite([log_probs])
 
     # The learner.
 
@@ -117,40 +100,52 @@ class IMPALA(RolloutAgent[ImpalaBackend]):
         self._batch.append(rollout)
         if len(self._batch) < nearest_count(self.batch_size):
             return 0
-        batch, self._batch, backend = self._batch, [], self._backend()
-        settings = VTraceSettings(self.gamma, self.rho_bar, self.c_bar, self.trace_lambda)
-        weights = LossWeights(policy=1.0, entropy=self.beta, value=self.v_loss_coef)
-        problem, *figures = backend.learn(batch, Lesson(settings, weights, self.max_grad_norm))
-        backend.publish(everything=False)
-        self._note_update(problem)
-        if not problem:
-            (loss, entropy, value, norm), steps = figures, sum(len(x.steps) for x in batch)
-            self.average_entropy = running_mean(self.average_entropy, entropy, _DECAY, steps)
-            self.average_value = running_mean(self.average_value, value, _DECAY, steps)
-            if self._figures.is_wanted:
-                self._figures.add(loss=loss, entropy=entropy, gradient_norm=norm, mean_value=value)
+        batch, share = self._batch, 1 / len(self._batch)
+        weights = LossWeights(
+            policy=share, entropy=share * self.beta, value=share * self.v_loss_coef
+        )
+        groups = [batch] if self._networks.learner.joins_rollouts else [[x] for x in batch]
+        try:
+            for group in groups:
+                if not self._update(self._loss(group, weights), accumulate=group is not groups[-1]):
+                    break
+        finally:
+            self._batch = []
+        self._publish(everything=False)
         return 1
 
-    def get_statistics(self) -> list[tuple[str, float]]:
-        return [("average_value", self.average_value), ("average_entropy", self.average_entropy)]
+    def _loss(self, group: list[Rollout], weights: LossWeights) -> ActorCriticLoss:
+        """Run the learner on the rollouts, end to end, and correct their targets by V-trace."""
+        network, episodes = self._networks.learner, [rollout.steps for rollout in group]
+        rows = [(x, t) for x in episodes for t in range(len(x) + (not x.terminated))]
+        legal = stacked([None if x.legal is None else x.legal[t] for x, t in rows])
+        network.begin(group[0].memory)
+        network.unroll([x.observation(t) for x, t in rows], legal)
 
-    def _parts(self) -> dict[str, Any]:
-        self._publish()
-        return super()._parts()
+        steps = [i for i, (x, t) in enumerate(rows) if t < len(x)]
+        # A row that only bootstraps repeats the last action, and counts for nothing.
+        actions = np.array([x.actions[min(t, len(x) - 1)] for x, t in rows[: steps[-1] + 1]])
+        log_probs, values = network.log_probs(actions), network.values()
+        settings = VTraceSettings(self.gamma, self.rho_bar, self.c_bar, self.trace_lambda)
+        errors: list[float] = []
+        advantages: list[float] = []
+        for x in episodes:
+            start = steps[len(errors)]
+            stop = start + len(x)
+            log_ratios = (log_probs[start:stop] - x.behaviour).tolist()
+            own_values = [*values[start:stop], 0.0 if x.terminated else values[stop]]
+            own_errors, own_advantages = vtrace(
+                log_ratios, x.rewards.tolist(), own_values, settings
+            )
+            errors += own_errors
+            advantages += own_advantages
+        return ActorCriticLoss(actions, advantages, weights, errors, steps)
 
-    def _publish(self) -> None:
-        for backend in self._choice.built():
-            backend.publish(everything=True)
-
-    def _compiled_backend(self) -> ImpalaBackend:
-        return CompiledImpala(self)
-
-    def _torch_backend(self) -> ImpalaBackend:
-        return EagerImpala(self)
-
-    def _check_output(self, output: Any, action_space: gym.Space[Any]) -> None:
-        check_actor_critic(output, action_space)
+    def _record(self, statistics: LossStatistics, steps: int, averages: Collection[str]) -> None:
+        if "loss" in statistics:  # Its weights hold the mean over the batch.
+            statistics["loss"] *= len(self._batch)
+        super()._record(statistics, steps, averages)
 
     def _forget_rollout(self) -> None:
         super()._forget_rollout()
-        self._batch, self._writer, self._taken = [], None, []
+        self._batch = []

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from asyncrl.agents.agent import Agent
 from asyncrl.agents.ape_x import StepSender, absorb
 from asyncrl.agents.dqn_handles import Flag, Handle
 from asyncrl.agents.dqn_progress import DUE, STEPS, UPDATES, LearnerPlan, Progress
@@ -19,15 +18,14 @@ from asyncrl.agents.experience import Experience
 from asyncrl.agents.fit import check_dqn, check_explorer, run_once
 from asyncrl.agents.history import Histories, following
 from asyncrl.agents.imitation import Imitation, Pretraining, fill, make_room
-from asyncrl.agents.rollout_agent import copy_of, find_normalization
+from asyncrl.agents.network_agent import NetworkAgent, copy_of
 from asyncrl.checks import MAX_WORKERS, nearest_count, whole_number
 from asyncrl.errors import MisfitError
 from asyncrl.explorers import Explorer, ParameterNoise
-from asyncrl.network.choice import BackendChoice
-from asyncrl.network.dqn import CompiledDqn, DqnBackend, EagerDqn
-from asyncrl.network.q_inputs import evaluate, unbatch
-from asyncrl.network.warm_up import warm_up_dqn
-from asyncrl.nn import FactorizedNoisyLinear, RunningNormalization
+from asyncrl.losses.loss import LossStatistics
+from asyncrl.network.inputs import evaluate, unbatch
+from asyncrl.network.network import Network, Setup
+from asyncrl.nn import FactorizedNoisyLinear
 from asyncrl.optimizers.shared import make_shared
 from asyncrl.q_functions import QuadraticHead
 from asyncrl.replay_buffers import (
@@ -40,18 +38,20 @@ from asyncrl.replay_buffers import (
 from asyncrl.replay_buffers.layout import Layout
 from asyncrl.replay_buffers.rollout import Outbox, Rollout
 from asyncrl.trees import map_leaves
+from asyncrl.utils.seeds import separate_stream
 
 _Hook = Callable[[Any, Any, int], None]
 _OF_ONE_RUN = ("_plan", "_has_learner", "_actors", "_env_hindsight")
 _NORMALIZATION_BATCH = 32
 
 
-class ReplayAgent(Agent):
+class ReplayAgent(NetworkAgent):
     """Steps call for updates, and whoever learns does them: this process, or a learner."""
 
     saved_attributes = ("model", "optimizer", "target_model", "progress")
     _model_copies = ("target_model",)
     _optional_parts = ("progress", "explorer", "pretraining")
+    _of_one_process = ("_env_hindsight", "_sender")
     _needs_distribution = False
 
     replay_start_size: int
@@ -60,12 +60,8 @@ class ReplayAgent(Agent):
     double: bool
     clip_delta: bool
     eval_epsilon: float
-    max_grad_norm: float | None
-    device: torch.device
-    recurrent: bool
     _window: int
     _last: tuple[Any, Any] | None  # The observation and action that await their result.
-    _normalization: RunningNormalization | None
     _inputs: list[Any]
 
     _plan, _has_learner, _actors = LearnerPlan(), False, 1
@@ -79,13 +75,23 @@ class ReplayAgent(Agent):
         self,
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
-        replay_buffer: ReplayBuffer | EpisodicReplayBuffer,
-        explorer: Explorer,
         phi: Callable[[Any], Any],
         batch_states: Callable[..., Any],
+        recurrent: bool,
+        max_grad_norm: float | None,
         backend: str,
     ) -> None:
-        if self.recurrent and isinstance(replay_buffer, EpisodicReplayBuffer):  # As PFRL has it.
+        _require_trained_noise(model, optimizer)
+        for head in (x for x in model.modules() if isinstance(x, QuadraticHead)):
+            self._bounds = head.low.cpu().numpy(), head.high.cpu().numpy()
+        self.target_model, self.progress = copy_of(model.cpu()), Progress()
+        optimizer = make_shared(optimizer)
+        super().__init__(model, optimizer, phi, batch_states, recurrent, max_grad_norm, backend)
+        if self.demonstrations is not None and self.imitation is not None:
+            make_room(self.replay_buffer, self.demonstrations, self.imitation)
+
+    def _take_replay(self, replay_buffer: Any, explorer: Any, recurrent: bool) -> None:
+        if recurrent and isinstance(replay_buffer, EpisodicReplayBuffer):  # As PFRL has it.
             if len(replay_buffer):
                 raise ValueError("replay_buffer holds episodes; pass them as demonstrations.")
             replay_buffer = ReplayBuffer(replay_buffer.capacity)
@@ -98,18 +104,8 @@ class ReplayAgent(Agent):
                 f"replay_start_size is {self.replay_start_size}, but the buffer holds only "
                 f"{capacity} transitions, so learning would never start. Lower it."
             )
-        _require_trained_noise(model, optimizer)
-        for head in (x for x in model.modules() if isinstance(x, QuadraticHead)):
-            self._bounds = head.low.cpu().numpy(), head.high.cpu().numpy()
-        self.model, self.target_model = model.cpu(), copy_of(model)
-        self.optimizer, self.replay_buffer = make_shared(optimizer), replay_buffer
-        self.explorer, self.phi, self.batch_states = explorer, phi, batch_states
-        self.progress = Progress()
-        self._choice: BackendChoice[DqnBackend] = BackendChoice(backend)
-        self._forget_rollout()
-        self._backend()  # Refuses now, if the backend that was asked for cannot run this model.
-        if self.demonstrations is not None and self.imitation is not None:
-            make_room(replay_buffer, self.demonstrations, self.imitation)
+        self.replay_buffer: ReplayBuffer = replay_buffer
+        self.explorer: Explorer = explorer
 
     def _take_aids(self, hindsight: Any, demonstrations: Any, imitation: Any) -> None:
         for name, value, kind in [
@@ -132,11 +128,6 @@ class ReplayAgent(Agent):
 
     @abc.abstractmethod
     def _update(self) -> None: ...
-
-    @property
-    def backend(self) -> str:
-        """The backend in use: "compiled" or "torch"."""
-        return self._backend().name
 
     @property
     def cumulative_steps(self) -> int:
@@ -215,15 +206,27 @@ class ReplayAgent(Agent):
 
     # For the algorithm.
 
-    def _backend(self) -> DqnBackend:
-        return self._choice.current(self)
+    def _setup(self) -> Setup:
+        parts = self.model, self.optimizer, self.phi, self.batch_states, self.recurrent
+        rows = nearest_count(self.minibatch_size)
+        return Setup(*parts, rows, self.device, batched=True, in_place=True)
+
+    def _player_at(self, state: Any) -> Network:
+        """The acting network, after it has seen `state`."""
+        player = self._current_networks().player(in_place=not self._has_learner)
+        player.play(state, version=self.optim_t // self._updates_per_version())
+        return player
+
+    def _record(self, statistics: LossStatistics) -> None:
+        self.progress.note_update(
+            statistics["mean_q"], statistics["loss"], statistics["mean_td_error"]
+        )
+        if self._figures.is_wanted:
+            self._figures.add(**{name: statistics[name] for name in self._figure_names})
 
     def _explorer_step(self) -> int:
         steps = self._global_step - 1 if self._global_step else self.cumulative_steps
         return steps // (self._plan.n_actors or 1)
-
-    def _weights_version(self) -> int:
-        return self.optim_t // self._updates_per_version()
 
     def _updates_per_version(self) -> int:
         return self._plan.actor_update_interval if self._has_learner else 1
@@ -283,33 +286,11 @@ class ReplayAgent(Agent):
         absorb(self, rollout)
         return 0  # The updates that the steps call for follow.
 
-    # For the choice of a backend.
-
-    def _models(self) -> list[nn.Module]:
-        return [self.model, self.target_model]
-
-    def _backend_settings(self) -> tuple[Any, ...]:
-        return nearest_count(self.minibatch_size), self._has_learner
-
-    def _replaced_method(self) -> None:
-        return
-
-    def _compiled_backend(self) -> DqnBackend:
-        return CompiledDqn(self)
-
-    def _torch_backend(self) -> DqnBackend:
-        return EagerDqn(self)
-
     # For the trainer.
 
     def _parts(self) -> dict[str, Any]:
-        self._publish()
         more = {name: getattr(self, name, None) for name in self._optional_parts}
         return super()._parts() | {k: x for k, x in more.items() if isinstance(x, nn.Module)}
-
-    def _publish(self, everything: bool = True) -> None:
-        for backend in self._choice.built():
-            backend.publish(everything)
 
     def _join(self, shared: Any) -> None:
         explorer = self.explorer
@@ -382,24 +363,18 @@ class ReplayAgent(Agent):
                 self._normalization.update([self.phi(obs) for obs in shown])
 
     def _warm_up(self, synchronous: bool) -> str:
-        name = self._backend().name
-        warm_up_dqn(is_compiled=name == "compiled")
-        return f"Using the {name} backend: {self._choice.reason}."
+        buffer = PrioritizedReplayBuffer(1)  # Replay has kernels too.
+        buffer.append(0, 0, 0, 0)
+        with separate_stream(0):
+            buffer.sample(1)
+        self.progress.add(STEPS, 0)
+        return super()._warm_up(synchronous)
 
     def _forget_rollout(self) -> None:
+        super()._forget_rollout()
         self._last, self._inputs = None, []
         self._histories = Histories(self._window)
         self._experience = Experience(self._env_hindsight or self.hindsight)
-        self._normalization = find_normalization(self.model)
-        self._choice = BackendChoice(self._choice.requested)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy builds its own backend."""
-        self._publish()
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _env_hindsight=None, _sender=None)
-        twin._forget_rollout()
-        return vars(twin)
 
 
 def _bounds_of(space: gym.Space[Any]) -> tuple[Any, Any] | None:

@@ -11,7 +11,7 @@ from torch.distributions import Bernoulli, Categorical
 
 from asyncrl.agents import DQN
 from asyncrl.masks import TRAINED_WITH
-from asyncrl.network.q_inputs import as_action_value
+from asyncrl.network.inputs import as_action_value
 from asyncrl.presets.features import Features
 from asyncrl.replay_buffers.episode import stack_axis
 from asyncrl.trees import map_leaves

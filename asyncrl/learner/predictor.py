@@ -23,9 +23,8 @@ from asyncrl.masks import (
     legal_now,
     stacked,
 )
-from asyncrl.network.backend import restrict, run_sequence
-from asyncrl.network.dqn import greedy_action
-from asyncrl.network.q_inputs import as_action_value, evaluate, evaluating, unbatch
+from asyncrl.network.actions import greedy_action, restrict
+from asyncrl.network.inputs import as_action_value, evaluate, evaluating, run_sequence, unbatch
 from asyncrl.nn import RunningNormalization
 from asyncrl.observations import observation_reader
 from asyncrl.trees import map_leaves

@@ -1,12 +1,20 @@
 """ACER's targets and losses. Equation numbers are those of Wang et al. 2017."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.distributions import Normal, kl_divergence
+from torch.distributions import Categorical, Normal, kl_divergence
+
+from asyncrl.kernels.acer import acer_gradient
+from asyncrl.kernels.jit import Floats
+from asyncrl.losses.loss import Loss, LossStatistics
+from asyncrl.losses.outputs import PLAIN, SOFTMAX, Outputs, Tables, parameters_of
 
 
 class AcerSettings(NamedTuple):
@@ -17,14 +25,6 @@ class AcerSettings(NamedTuple):
     truncation: float  # c; infinite for none
     delta: float  # infinite for no trust region
     use_q_opc: bool
-
-
-class AcerStatistics(NamedTuple):
-    """Means over a window's steps."""
-
-    value: float
-    entropy: float
-    kl: float
 
 
 def retrace(
@@ -60,7 +60,7 @@ def discrete_acer_loss(
     actions: Tensor,
     rewards: Sequence[float],
     settings: AcerSettings,
-) -> tuple[Tensor, AcerStatistics]:
+) -> tuple[Tensor, LossStatistics]:
     """A loss with the gradient of Algorithm 2.
 
     Args:
@@ -91,7 +91,7 @@ def discrete_acer_loss(
         settings.delta,
     )
     entropies = -(log_pi.exp() * log_pi).sum(1)
-    return _total(policy_loss, entropies, (q_ret - q_taken).square().sum(), values, kl, settings)
+    return _total(policy_loss, entropies, [q_ret - q_taken], values, kl, settings)
 
 
 def gaussian_acer_loss(
@@ -104,7 +104,7 @@ def gaussian_acer_loss(
     actions: Tensor,
     rewards: Sequence[float],
     settings: AcerSettings,
-) -> tuple[Tensor, AcerStatistics]:
+) -> tuple[Tensor, LossStatistics]:
     """A loss with the gradient of Algorithm 3.
 
     Args:
@@ -140,8 +140,93 @@ def gaussian_acer_loss(
         lambda mean, scale: kl_divergence(average, gaussian(mean, scale)).sum(),
         settings.delta,
     )
-    errors = (q_ret - q_taken).square().sum() + (v_target - values).square().sum()
+    errors = [q_ret - q_taken, v_target - values]
     return _total(policy_loss, pi.entropy().sum(1), errors, values, kl, settings)
+
+
+@dataclasses.dataclass
+class AcerLoss(Loss):
+    """The loss of one window, for a model that returns a policy, action values and values.
+
+    The output has one row more than there are steps, unless the episode `terminated`. The
+    statistics are means per step: `mean_value`, `entropy`, `kl`, and as the `loss` that of Q
+    alone, since the trust region gives the policy only a gradient.
+
+    Attributes:
+        behaviour: The parameters of the policy that acted, as from `parameters_of`. None on policy.
+        is_masked: The policy was kept to legal actions, of which the model's V knows nothing.
+        average: The average model's outputs. None without a trust region.
+    """
+
+    actions: NDArray[Any]
+    rewards: list[float]
+    behaviour: Floats | None
+    terminated: bool
+    is_masked: bool
+    average: Outputs | None
+    settings: AcerSettings
+
+    def __post_init__(self) -> None:
+        self.rows = len(self.rewards)
+
+    def __call__(self, output: Any) -> tuple[Tensor, LossStatistics]:
+        (policy, q, values), steps = output, self.rows
+        values = (policy.probs * q.q_values).sum(1) if self.is_masked else values.reshape(-1)
+        bootstrap = 0.0 if self.terminated else values[steps].item()
+        average = parameters_of(self.average.tensors()[0] if self.average else policy)
+        average = average[:steps].detach()
+        mu = None if self.behaviour is None else torch.tensor(self.behaviour)
+        taken = torch.tensor(self.actions), self.rewards, self.settings
+        if isinstance(policy, Categorical):
+            log_pi, log_mu = parameters_of(policy), None if mu is None else mu.log_softmax(1)
+            return discrete_acer_loss(
+                log_pi[:steps], q.q_values[:steps], bootstrap, average, log_mu, *taken
+            )
+
+        def q_function(actions: Tensor) -> Tensor:
+            padded = torch.cat([actions, actions[-1:]])[: len(values)]  # For the bootstrap's row.
+            return q.evaluate_actions(padded).reshape(-1)[:steps]
+
+        pi = gaussian(policy.base_dist.loc[:steps], policy.base_dist.scale[:steps])
+        average_pi, acted = (
+            gaussian(*average.unbind(1)),
+            None if mu is None else gaussian(*mu.unbind(1)),
+        )
+        return gaussian_acer_loss(
+            pi, q_function, values[:steps], bootstrap, average_pi, acted, *taken
+        )
+
+    @np.errstate(all="ignore")  # An overflow shows in the gradient's norm.
+    def gradient(self, tables: Tables) -> LossStatistics | None:
+        if tables.heads != (SOFTMAX, PLAIN) or tables.widths[0] != tables.widths[1]:
+            return None
+        (logits, q_values), behaviour = tables.values, self._checked_behaviour(tables.widths[0])
+        average = self.average.arrays[0] if self.average else logits
+        taken = np.array([self.actions, self.rewards], np.float32)
+        known: Any = behaviour, taken, not self.terminated, tuple(self.settings)
+        value, entropy, kl = acer_gradient(logits, q_values, average, *known, *tables.grads)
+        statistics = {"mean_value": value, "entropy": entropy, "kl": kl}
+        if self.is_measured:
+            errors = tables.grads[1][: self.rows] / self.settings.q_weight
+            statistics["loss"] = float(0.5 * np.square(errors).sum() / self.rows)
+        return statistics
+
+    def _checked_behaviour(self, n_actions: int) -> Floats:
+        """The kernel checks no bounds, and a buffer may have been filled by hand or from a file."""
+        mu = np.zeros((0, n_actions), np.float32) if self.behaviour is None else self.behaviour
+        actions = self.actions.tolist()
+        in_range = self.actions.ndim == 1 and 0 <= min(actions) <= max(actions) < n_actions
+        if not in_range or mu.shape[1:] != (n_actions,):
+            raise ValueError(
+                f"The replay buffer holds actions {actions} with mu of shape {mu.shape[1:]}, "
+                f"but the model has {n_actions} actions. Start with an empty buffer."
+            )
+        return mu
+
+    @staticmethod
+    def warm_up() -> None:
+        row, taken = np.zeros((1, 1), np.float32), np.zeros((2, 1), np.float32)
+        acer_gradient(row, row, row, row, taken, False, (0.0,) * 6 + (False,), row, row)
 
 
 def gaussian(mean: Tensor, scale: Tensor) -> Normal:
@@ -186,11 +271,17 @@ def _within_trust_region(
 def _total(
     policy_loss: Tensor,
     entropies: Tensor,
-    squared_errors: Tensor,
+    errors: list[Tensor],
     values: Tensor,
     kl: float,
     settings: AcerSettings,
-) -> tuple[Tensor, AcerStatistics]:
+) -> tuple[Tensor, LossStatistics]:
+    """`errors` are those of Q and, if it has a target of its own, of V."""
     actor = settings.policy_weight * (policy_loss - settings.beta * entropies.sum())
-    statistics = AcerStatistics(values.mean().item(), entropies.mean().item(), kl / len(values))
-    return actor + settings.q_weight * 0.5 * squared_errors, statistics
+    q_loss, *more = (0.5 * x.square().sum() for x in errors)
+    return actor + settings.q_weight * sum(more, q_loss), {
+        "mean_value": values.mean().item(),
+        "entropy": entropies.mean().item(),
+        "kl": kl / len(values),
+        "loss": q_loss.item() / len(values),
+    }

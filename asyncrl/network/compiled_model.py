@@ -12,11 +12,22 @@ from asyncrl.kernels.jit import Floats
 from asyncrl.kernels.layer import LSTM
 from asyncrl.kernels.linalg import new_matrix
 from asyncrl.kernels.optimizer import follow
+from asyncrl.losses.outputs import GAUSSIAN, PLAIN, SOFTMAX, Tables
 from asyncrl.memory.flat import CannotMoveError, Moves, place
 from asyncrl.network.plan import LayerPlan, NotCompilableError, Plan
+from asyncrl.policies import (
+    BoundedGaussianHead,
+    GaussianHeadWithDiagonalCovariance,
+    SoftmaxCategoricalHead,
+)
 
 MAX_STEPS = 1024
 BEGAN_OTHERWISE = "the run began with other parts, or on torch"
+_HEADS = {
+    SoftmaxCategoricalHead: SOFTMAX,
+    BoundedGaussianHead: GAUSSIAN,
+    GaussianHeadWithDiagonalCovariance: GAUSSIAN,
+}
 _Shape = tuple[int, int, int]
 Memory = list[tuple[Floats, Floats]] | None  # Each LSTM's hidden and cell state; None is zeros.
 
@@ -30,8 +41,10 @@ class CompiledModel:
 
     Attributes:
         steps: How many observations `forward` has recorded.
-        outputs: For each of the model's outputs, [steps, padded width].
-        output_grads: The same shapes, for the caller to fill before an update.
+        tables: The outputs of those steps, and gradients for the caller to fill before an update.
+        layers: The kernels' own record.
+        shared, local: The flat weights, and the copy that the kernels read.
+        local_is_fresh: Whether the last write to `shared` went to `local` too.
     """
 
     def __init__(
@@ -40,13 +53,12 @@ class CompiledModel:
         if capacity > MAX_STEPS + 1:
             raise NotCompilableError(f"the kernels take up to {MAX_STEPS} steps at a time")
         self.plan, self.capacity, self.steps = plan, capacity, 0
-        self.outputs: list[Floats] = []
-        self.output_grads: list[Floats] = []
+        self.tables = _empty_tables(plan)
         buffers = list(plan.normalization.buffers()) if plan.normalization else []
         self._tensors, self._buffers = [*plan.slots, *buffers], buffers
-        self._shared = self._place(list(plan.slots), moves)
-        self._local = self._shared if in_place else new_matrix(1, plan.size)[0]
-        self._local_is_fresh, self._edits_at_start = False, 0
+        self.shared = self.place(list(plan.slots), moves)
+        self.local = self.shared if in_place else new_matrix(1, plan.size)[0]
+        self.local_is_fresh, self._edits_at_start = False, 0
         self._constants: list[bytes] | None = None
         self._shape: tuple[int, ...] | None = None
         self._lstms: list[tuple[int, Floats, Floats, Floats]] = []
@@ -63,8 +75,8 @@ class CompiledModel:
             return self._first_memory
         return [(h[t - 1, :size].copy(), c[t].copy()) for size, h, _, c in self._lstms]
 
-    def forward(self, features: Any) -> int:
-        """Record one observation, and return its row in `outputs`."""
+    def forward(self, features: Any) -> None:
+        """Record one observation."""
         array, t = _as_input(features), self.steps
         if t == self.capacity:
             raise RuntimeError(f"The rollout is full at {t} steps; call observe after each act.")
@@ -72,9 +84,8 @@ class CompiledModel:
             self._build(array.shape, array.dtype)
         if t == 0:
             self._start_rollout(array.shape)
-        kernels.forward(self._network, array.reshape(self._seen.shape), self._seen, t)
+        kernels.forward(self.layers, array.reshape(self._seen.shape), self._seen, t)
         self.steps = t + 1
-        return t
 
     def forward_batch(self, features: Any) -> None:
         """Record `capacity` observations in place of the last ones. Not for recurrent models."""
@@ -83,19 +94,20 @@ class CompiledModel:
             self._build(batch.shape[1:], batch.dtype)
         self._start_rollout(batch.shape[1:])
         batch = batch.reshape(self.capacity, *self._seen.shape)
-        kernels.forward_batch(self._network, batch, self._seen)
+        kernels.forward_batch(self.layers, batch, self._seen)
         self.steps = self.capacity
 
     def follow(self, leader: "CompiledModel", keep: float) -> None:
         """Shared weights = keep * themselves + (1 - keep) * the leader's."""
-        weights = leader._local if leader._local_is_fresh else leader._shared
-        follow(self._shared, self._local, weights, float(keep))
-        self._local_is_fresh = True
+        if keep:
+            weights = leader.local if leader.local_is_fresh else leader.shared
+            follow(self.shared, self.local, weights, float(keep))
+        else:
+            self.shared[:] = leader.shared
+        self.local_is_fresh = bool(keep)
 
-    def copy_from(self, leader: "CompiledModel") -> None:
-        self._shared[:] = leader._shared
-
-    def _place(self, tensors: Any, moves: Moves) -> Floats:
+    def place(self, tensors: Any, moves: Moves) -> Floats:
+        """Move tensors that are shaped like the parameters into a buffer like `shared`."""
         try:
             return place(tensors, list(self.plan.slots.values()), self.plan.size, moves).numpy()
         except CannotMoveError:
@@ -107,16 +119,16 @@ class CompiledModel:
 
     def _start_rollout(self, shape: tuple[int, ...]) -> None:
         edits = self.edits()
-        is_stale = not self._local_is_fresh or edits != self._edits_at_start
-        if is_stale and self._local is not self._shared:
-            self._local[:] = self._shared
-        self._local_is_fresh, self._edits_at_start = False, edits
+        is_stale = not self.local_is_fresh or edits != self._edits_at_start
+        if is_stale and self.local is not self.shared:
+            self.local[:] = self.shared
+        self.local_is_fresh, self._edits_at_start = False, edits
         constants = [buffer.numpy().tobytes() for buffer in self._buffers]
         if constants != self._constants:
             self._constants = constants
             mean, scale, limit = self._normalization()
             mean, scale = (_as_matrix(x, shape, self._seen.shape) for x in (mean, scale))
-            kernels.set_normalization(self._network, mean, scale, limit)
+            kernels.set_normalization(self.layers, mean, scale, limit)
         for i, (size, _, inputs, cells) in enumerate(self._lstms):
             inputs[0, :size], cells[0] = self._first_memory[i] if self._first_memory else (0, 0)
 
@@ -132,7 +144,7 @@ class CompiledModel:
         shapes = [(shape[0], shape[1], shape[2]) if len(shape) == 3 else (math.prod(shape), 1, 1)]
         self._shape, self._constants, self._lstms = None, None, []
         self._seen = np.zeros((shapes[0][0], shapes[0][1] * shapes[0][2]), dtype)
-        self._network = kernels.new_network(shapes[0])
+        self.layers = kernels.new_network(shapes[0])
         tables = []
         for layer in self.plan.layers:
             shapes.append(_output_shape(layer, shapes[layer.parent]))
@@ -140,8 +152,8 @@ class CompiledModel:
             tables.append((nodes, node_grads))
             if layer.kind == LSTM:
                 self._lstms.append((layer.channels, nodes, inputs, cells))
-        self.outputs = [tables[output.layer - 1][0] for output in self.plan.outputs]
-        self.output_grads = [tables[output.layer - 1][1] for output in self.plan.outputs]
+        self.tables.values = [tables[output.layer - 1][0] for output in self.plan.outputs]
+        self.tables.grads = [tables[output.layer - 1][1] for output in self.plan.outputs]
         self._shape = shape
 
     def _normalization(self) -> tuple[Floats, Floats, float]:
@@ -157,17 +169,30 @@ class CompiledModel:
             pairs: Any = (module.kernel_size, module.stride, module.padding)
             geometry = tuple((int(y), int(x)) for y, x in pairs)
         return kernels.add_layer(
-            self._network,
+            self.layers,
             layer.kind,
             layer.activation,
             layer.parent,
             shape,
             geometry,
-            self._local[layer.offset : layer.end].reshape(layer.rows, layer.columns),
+            self.local[layer.offset : layer.end].reshape(layer.rows, layer.columns),
             layer.offset,
             layer.bias is not None,
             self.capacity,
         )
+
+
+def _empty_tables(plan: Plan) -> Tables:
+    widths = [plan.layer(output).channels for output in plan.outputs]
+    heads = tuple(_HEADS.get(type(output.head), PLAIN) for output in plan.outputs)
+    constants, head = np.zeros((4, 0), np.float32), plan.outputs[0].head
+    if heads[0] == GAUSSIAN:
+        if type(head) is not BoundedGaussianHead:
+            head = BoundedGaussianHead([-np.inf] * (widths[0] // 2), np.inf, min_variance=0)
+        constants = head.constants.numpy().copy()
+        if widths[0] != 2 * constants.shape[1]:
+            raise NotCompilableError("the Gaussian head does not fit its input")
+    return Tables(() if plan.has_torch_heads else heads, widths, constants)
 
 
 def _as_input(features: Any) -> NDArray[Any]:

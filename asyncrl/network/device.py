@@ -1,17 +1,20 @@
-"""A learner's copy of its networks on a GPU. Actors and saves use the originals, on the CPU."""
+"""The device backend: a learner's copy on a GPU. Actors and saves use the original, on the CPU."""
 
-import contextlib
 import copy
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from asyncrl.checks import whole_number
+from asyncrl.losses.outputs import Outputs
+from asyncrl.memory.flat import Moves
 from asyncrl.network import rules
-from asyncrl.network.eager import normalization_buffers
-from asyncrl.storage.saved_agent import all_finite
+from asyncrl.network.inputs import Inputs
+from asyncrl.network.local_weights import normalization_buffers
+from asyncrl.network.network import Setup
+from asyncrl.network.torch_network import TorchNetwork
+from asyncrl.trees import map_leaves
 
 
 def find_device(gpu: int | None) -> torch.device:
@@ -24,64 +27,31 @@ def find_device(gpu: int | None) -> torch.device:
     return torch.device("cuda", gpu)
 
 
-class DeviceNetwork:
-    """It has the methods that DQN and IMPALA use of `EagerNetwork`."""
+class DeviceNetwork(TorchNetwork):
+    """It learns on its own model and optimizer, which `publish` copies back."""
 
-    gradient_norm = math.nan
+    def __init__(self, setup: Setup, moves: Moves) -> None:
+        model, optimizer = copy.deepcopy((setup.model, setup.optimizer))
+        super().__init__(setup._replace(model=model.to(setup.device), optimizer=optimizer), moves)
+        self._original, self._from_actors = setup, normalization_buffers(setup.model)
 
-    def __init__(
-        self,
-        model: nn.Module,
-        target_model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        device: torch.device,
-    ) -> None:
-        self._originals = model, target_model, optimizer
-        self.model, self.target_model, self._optimizer = copy.deepcopy(self._originals)
-        self.model.to(device)
-        self.target_model.to(device)
-        for state in self._optimizer.state.values():
-            tensors = {name: x for name, x in state.items() if torch.is_tensor(x) and x.ndim}
-            state.update({name: x.to(device) for name, x in tensors.items()})
-        self._from_actors = normalization_buffers(model)
+    def begin(self, memory: Any = None) -> None:
+        super().begin(map_leaves(lambda x: x if x is None else x.to(self._setup.device), memory))
 
-    def start_rollout(self) -> None:
-        model, _, optimizer = self._originals
-        for own, original in zip(self._optimizer.param_groups, optimizer.param_groups, strict=True):
-            own.update({name: x for name, x in original.items() if name != "params"})
-        for buffer, newest in zip(self.model.buffers(), model.buffers(), strict=True):
-            if newest in self._from_actors:
-                buffer.copy_(newest)
-
-    def local_weights(self) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
-
-    def update(
-        self, loss: Tensor, max_grad_norm: float | None, batches: list[Any], l2: float = 0
-    ) -> str | None:
-        self.model.zero_grad()
-        loss.backward()
-        limit = math.inf if max_grad_norm is None else max_grad_norm
-        self.gradient_norm = nn.utils.clip_grad_norm_(self.model.parameters(), limit).item()
-        if not math.isfinite(self.gradient_norm):
-            return rules.blame(all_finite(batches))
-        if not rules.rates_are_finite(self._optimizer):
-            return "learning rate"
-        for weight in self.model.parameters():
-            if l2 and weight.grad is not None:
-                weight.grad.add_(weight.detach(), alpha=l2)
-        self._optimizer.step()
-        return None
+    def predict(self, inputs: Inputs) -> Outputs:
+        self._refresh()
+        return super().predict(inputs)
 
     @torch.no_grad()
     def publish(self, everything: bool) -> None:
-        """Copy the model back and, with `everything`, the target and the optimizer too."""
-        model, target_model, optimizer = self._originals
-        self._copy_back(self.model, model)
-        if not everything:
+        model, optimizer = self._original.model, self._original.optimizer
+        tensors = ([*x.parameters(), *x.buffers()] for x in (self._model, model))
+        for source, destination in zip(*tensors, strict=True):
+            if destination not in self._from_actors:
+                destination.copy_(source)
+        if not everything or optimizer is None:
             return
-        self._copy_back(self.target_model, target_model)
-        for own, original in zip(self.model.parameters(), model.parameters(), strict=True):
+        for own, original in zip(self._model.parameters(), model.parameters(), strict=True):
             for name, value in self._optimizer.state.get(own, {}).items():
                 state = optimizer.state[original]
                 if torch.is_tensor(state.get(name)):
@@ -89,8 +59,37 @@ class DeviceNetwork:
                 else:
                     state[name] = value.cpu().clone() if torch.is_tensor(value) else value
 
-    def _copy_back(self, own: nn.Module, original: nn.Module) -> None:
-        tensors = ([*x.parameters(), *x.buffers()] for x in (own, original))
-        for source, destination in zip(*tensors, strict=True):
-            if destination not in self._from_actors:
-                destination.copy_(source)
+    def _make_trainable(self) -> None:
+        for state in self._optimizer.state.values():
+            tensors = {name: x for name, x in state.items() if torch.is_tensor(x) and x.ndim}
+            state.update({name: x.to(self._setup.device) for name, x in tensors.items()})
+        self._model.zero_grad()
+
+    def _refresh(self) -> None:
+        """Take over what hooks and actors have changed in the original."""
+        model, optimizer = self._original.model, self._original.optimizer
+        if optimizer is not None:
+            for own, group in zip(
+                self._optimizer.param_groups, optimizer.param_groups, strict=True
+            ):
+                own.update({name: x for name, x in group.items() if name != "params"})
+        if self._from_actors:
+            for buffer, newest in zip(self._model.buffers(), model.buffers(), strict=True):
+                if newest in self._from_actors:
+                    buffer.copy_(newest)
+
+    def _take_gradient(self, earlier: dict[Tensor, Tensor]) -> tuple[dict[Tensor, Tensor], float]:
+        grads = dict(earlier)
+        for weight in self._model.parameters():
+            if (grad := weight.grad) is not None:
+                grads[weight], weight.grad = grads[weight] + grad if weight in grads else grad, None
+        return grads, nn.utils.get_total_norm(list(grads.values())).item()
+
+    @torch.no_grad()
+    def _descend(self, rows: int, norm: float, max_grad_norm: float | None, l2: float) -> None:
+        grads, self._grads = self._grads, {}
+        torch._foreach_mul_(list(grads.values()), rules.clip_scale(norm, max_grad_norm))
+        for weight, grad in grads.items():
+            weight.grad = grad.add_(weight, alpha=l2) if l2 else grad
+        self._optimizer.step()
+        self._model.zero_grad()

@@ -1,16 +1,18 @@
 """Read a torch model as a tree of layers that the kernels can run."""
 
 import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
-from torch.nn.modules import module as torch_module
 
+from asyncrl import q_functions
 from asyncrl.kernels.layer import CONV, DENSE, IDENTITY, LSTM, RELU, TANH
 from asyncrl.kernels.simd import LANES
 from asyncrl.memory.flat import Slot
+from asyncrl.network.watch import find_customisation
 from asyncrl.nn import Branched, InputNormalization, RecurrentSequential, RunningNormalization
 from asyncrl.policies import (
     ACERDiscreteActionHead,
@@ -19,9 +21,16 @@ from asyncrl.policies import (
     SoftmaxCategoricalHead,
 )
 from asyncrl.q_functions import DiscreteActionValueHead
+from asyncrl.q_functions.fully_connected import FullyConnected, as_module
 
 _ACTIVATIONS: dict[type, int] = {nn.ReLU: RELU, nn.Tanh: TANH}
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_LAYERED = (
+    FullyConnected,
+    q_functions.FCStateQFunctionWithDiscreteAction,
+    q_functions.DistributionalFCStateQFunctionWithDiscreteAction,
+    q_functions.FCQuadraticStateQFunction,
+)
+_TORCH_HEADS = (q_functions.DuelingHead, q_functions.DistributionalHead, q_functions.QuadraticHead)
 
 
 class NotCompilableError(ValueError):
@@ -76,21 +85,36 @@ class Output(NamedTuple):
     head: Any = None  # the module that ends the model here, if any
 
 
+class Join(NamedTuple):
+    """A value that torch makes from others, after the kernels have run."""
+
+    function: Callable[..., Any]
+    parts: tuple["Output | Join", ...]
+
+
 class Plan:
-    """The layers of `model`, parents first. Raises NotCompilableError."""
+    """The layers of `model`, parents first. Raises NotCompilableError.
+
+    Attributes:
+        outputs: Where the kernels end.
+        has_torch_heads: Whether a head that no kernel knows, such as C51's, follows them.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         if reason := find_customisation(model):
             raise NotCompilableError(reason)
         self.layers: list[LayerPlan] = []
         self.normalization: InputNormalization | None = None
-        self.flattens_observation = False
+        self.flattens_observation = self.has_torch_heads = False
         self._branched: set[int] = set()
         self.is_recurrent = type(model) is RecurrentSequential
-        self.outputs = self._follow(model, Output())
+        self._result = self._follow(model, Output())
+        self.outputs = list(_outputs_in(self._result))
         ends = {output.layer for output in self.outputs}
         if 0 in ends or len(ends) < len(self.outputs) or ends & {x.parent for x in self.layers}:
             raise NotCompilableError("an output has no last layer of its own")
+        if any(self.layer(output).kind != DENSE for output in self.outputs):
+            raise NotCompilableError("an output's last layer is not Linear")
         self.slots = {p: slot for layer in self.layers for p, slot in layer.slots().items()}
         self.size = self.layers[-1].end
         self._check_parameters(model)
@@ -98,37 +122,38 @@ class Plan:
     def layer(self, output: Output) -> LayerPlan:
         return self.layers[output.layer - 1]
 
-    def has_outputs(self, *heads: type | None) -> bool:
-        """Whether the outputs come from dense layers, through these heads."""
-        found = [(x.head and type(x.head), self.layer(x).kind) for x in self.outputs]
-        return found == [(head, DENSE) for head in heads]
+    def apply_heads(self, tensors: list[Tensor]) -> Any:
+        """What the model's `forward` returns, given the tensors of `outputs`."""
+        return _apply_heads(self._result, iter(tensors))
 
     def require_same_layout(self, copy: "Plan") -> None:
         if (list(copy.slots.values()), copy.size) != (list(self.slots.values()), self.size):
             raise NotCompilableError("the model's target or average copy has other layers")
 
-    def _follow(self, module: nn.Module, value: Output) -> list[Output]:
-        if type(module) is nn.Sequential or (
-            type(module) is RecurrentSequential and self.is_recurrent
-        ):
-            values = [value]
-            for child in module:
-                if len(values) != 1:
-                    raise NotCompilableError("a module follows Branched")
-                if type(module) is RecurrentSequential and type(child) is nn.LSTM:
-                    values = [self._add_lstm(child, values[0])]
+    def _follow(self, module: nn.Module, value: Output | Join) -> Output | Join:
+        kind = type(module)
+        holds_lstms = kind is RecurrentSequential and self.is_recurrent
+        if kind is nn.Sequential or kind in _LAYERED or holds_lstms:
+            for child in _steps_of(module):
+                if holds_lstms and type(child) is nn.LSTM and isinstance(value, Output):
+                    value = self._add_lstm(child, value)
                 else:
-                    values = self._follow(child, values[0])
-            return values
+                    value = self._follow(child, value)
+            return value
+        if kind in _TORCH_HEADS or (kind is DiscreteActionValueHead and isinstance(value, Join)):
+            self.has_torch_heads = True
+            return Join(module.forward, (value,))
+        if isinstance(value, Join):
+            raise NotCompilableError(f"{kind.__name__} follows Branched or a head")
         if type(module) is Branched:
-            return self._branch(list(module.child_modules), value)
+            return self._branch(_as_tuple, list(module.child_modules), value)
         if type(module) is ACERDiscreteActionHead:
-            return self._branch([module.pi, module.q], value)
-        return [self._apply(module, value)]
+            return self._branch(_with_value, [module.pi, module.q], value)
+        return self._apply(module, value)
 
-    def _branch(self, children: list[nn.Module], value: Output) -> list[Output]:
+    def _branch(self, join: Callable[..., Any], children: list[nn.Module], value: Output) -> Join:
         self._branched.add(value.layer)
-        return [end for child in children for end in self._follow(child, value)]
+        return Join(join, tuple(self._follow(child, value) for child in children))
 
     def _apply(self, module: nn.Module, value: Output) -> Output:
         kind, own = type(module), value.layer not in self._branched
@@ -195,36 +220,32 @@ class Plan:
                 raise NotCompilableError(f"parameter {name} is not a float32 weight or bias")
 
 
-def find_customisation(model: nn.Module) -> str | None:
-    """Describe a hook or a replaced `forward`, which the types of the modules do not show."""
-    if any(getattr(torch_module, f"_global{hooks}") for hooks in _HOOKS):
-        return "a global module hook is registered"
-    for module in model.modules():
-        if "forward" in vars(module) or any(getattr(module, hooks) for hooks in _HOOKS):
-            return f"{type(module).__name__} has a hook or a replaced forward"
-    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters()):
-        return "a parameter has a hook"
-    return None
+def _steps_of(module: Any) -> Iterator[nn.Module]:
+    for step in module if isinstance(module, nn.Sequential) else module.steps():
+        child = Branched(*step) if isinstance(step, tuple) else as_module(step)
+        if not isinstance(child, nn.Module):
+            raise NotCompilableError(f"there is no kernel for {getattr(step, '__name__', step)}")
+        yield child
 
 
-class ModelWatch:
-    """Notices cheaply, once per rollout, that a user has hooked, frozen or swapped a part."""
+def _outputs_in(value: Output | Join) -> Iterator[Output]:
+    if isinstance(value, Output):
+        yield value
+    else:
+        for part in value.parts:
+            yield from _outputs_in(part)
 
-    def __init__(self, model: nn.Module) -> None:
-        self._parameters = list(model.parameters())
-        self._registries = [getattr(torch_module, f"_global{hooks}") for hooks in _HOOKS] + [
-            getattr(module, name)
-            for module in model.modules()
-            for name in (*_HOOKS, "_modules", "_parameters", "_buffers")
-        ]
-        self._entries = [dict(registry) for registry in self._registries]
-        self._flags = self._parameter_flags()
 
-    def changed(self) -> bool:
-        try:  # Dicts compare by identity first, so only a swapped tensor reaches its own ==.
-            return self._registries != self._entries or self._parameter_flags() != self._flags
-        except RuntimeError:
-            return True
+def _apply_heads(value: Output | Join, tensors: Iterator[Tensor]) -> Any:
+    if isinstance(value, Join):
+        return value.function(*(_apply_heads(part, tensors) for part in value.parts))
+    return next(tensors) if value.head is None else value.head.forward(next(tensors))
 
-    def _parameter_flags(self) -> list[tuple[bool, bool, int]]:
-        return [(p.requires_grad, not p._backward_hooks, p.data_ptr()) for p in self._parameters]
+
+def _as_tuple(*parts: Any) -> tuple[Any, ...]:
+    return parts
+
+
+def _with_value(policy: Any, q: Any) -> tuple[Any, Any, Tensor]:
+    """As `ACERDiscreteActionHead` ends."""
+    return policy, q, (policy.probs * q.q_values).sum(1)

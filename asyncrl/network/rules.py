@@ -69,8 +69,3 @@ def rates_are_finite(optimizer: Optimizer) -> bool:
 def clip_scale(norm: float, max_norm: float | None) -> float:
     """The factor that `torch.nn.utils.clip_grad_norm_` applies."""
     return 1.0 if max_norm is None else min(1.0, float(max_norm) / (norm + 1e-6))
-
-
-def blame(observations_are_finite: bool) -> str:
-    """What to name as the source of a non-finite gradient."""
-    return "model output or gradient" if observations_are_finite else "observation"

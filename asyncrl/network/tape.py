@@ -7,18 +7,38 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asyncrl.nn import Branched
+from asyncrl import policies
+from asyncrl.network.watch import find_customisation
+from asyncrl.nn import Branched, InputNormalization, RunningNormalization
+from asyncrl.q_functions import DiscreteActionValueHead
+
+_PURE_MODULES = {
+    *(nn.Sequential, nn.ModuleList, nn.Identity, nn.Flatten, nn.Linear, nn.Conv1d, nn.Conv2d),
+    *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
+    *(nn.MaxPool2d, nn.AvgPool2d, nn.LayerNorm, nn.GroupNorm),
+    *(Branched, InputNormalization, RunningNormalization, DiscreteActionValueHead),
+    *(getattr(policies, head) for head in policies.__all__),
+}
+
+
+def is_pure(model: nn.Module) -> bool:
+    """Whether it gives the same result for an observation at any time, and in any batch."""
+    known = all(type(module) in _PURE_MODULES for module in model.modules())
+    return known and find_customisation(model) is None
 
 
 class Tape:
-    """For models whose modules are all pure and unhooked."""
+    """For a model that `is_pure`."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._steps: list[list[Tensor]] = []
 
+    def clear(self) -> None:
+        self._steps = []
+
     def record(self, batch: Tensor) -> Any:
-        """Run the model, and keep the output of each costly layer."""
+        """Run the model on a batch of one, and keep the output of each costly layer."""
         outputs: list[Tensor] = []
 
         def compute(layer: Any, x: Tensor) -> Tensor:
@@ -30,8 +50,8 @@ class Tape:
         return _run(self._model, batch, compute)
 
     def replay(self, batch: Tensor) -> Any:
-        """The model's output, with a graph, for all recorded batches together. Clears the tape."""
-        outputs, self._steps = deque(zip(*self._steps, strict=True)), []
+        """The model's output, with a graph, for the first recorded observations as one batch."""
+        outputs = deque(zip(*self._steps[: len(batch)], strict=True))
 
         def recall(layer: Any, x: Tensor) -> Tensor:
             return _Recalled.apply(x, layer.weight, layer.bias, layer, outputs.popleft())

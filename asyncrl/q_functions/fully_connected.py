@@ -22,11 +22,11 @@ class Layered(nn.Module, abc.ABC):
     """A module that is a sequence of steps, which the compiled backend can then read."""
 
     @abc.abstractmethod
-    def _steps(self) -> list[Any]:
+    def steps(self) -> list[Any]:
         """Modules, functions, and tuples of modules that each take the same input."""
 
     def forward(self, x: Any) -> Any:
-        for step in self._steps():
+        for step in self.steps():
             x = tuple(branch(x) for branch in step) if isinstance(step, tuple) else step(x)
         return x
 
@@ -38,7 +38,7 @@ class FullyConnected(Layered):
         self.hidden_layers = nn.ModuleList(_linear(*x) for x in itertools.pairwise(sizes[:-1]))
         self.output = _linear(sizes[-2], sizes[-1], last_wscale)
 
-    def _steps(self) -> list[Any]:
+    def steps(self) -> list[Any]:
         hidden = [step for layer in self.hidden_layers for step in (layer, self.nonlinearity)]
         return [*hidden, self.output]
 
@@ -61,7 +61,7 @@ class FCStateQFunctionWithDiscreteAction(Layered):
         self.model = FullyConnected([*sizes, outputs], nonlinearity, last_wscale)
         self.head = DiscreteActionValueHead()
 
-    def _steps(self) -> list[Any]:
+    def steps(self) -> list[Any]:
         return [self.model, self.head]
 
 
@@ -90,7 +90,7 @@ class DistributionalFCStateQFunctionWithDiscreteAction(Layered):
         self.register_state_dict_post_hook(_name_atoms_as_pfrl)
         self.register_load_state_dict_pre_hook(_name_atoms_as_own)
 
-    def _steps(self) -> list[Any]:
+    def steps(self) -> list[Any]:
         return [self.model]
 
 
@@ -115,7 +115,7 @@ class FCQuadraticStateQFunction(Layered):
         self.v, self.mu, self.mat_diag = (_linear(sizes[-1], n) for n in (1, size, size))
         self.mat_non_diag = _linear(sizes[-1], size * (size - 1) // 2) if size > 1 else None
 
-    def _steps(self) -> list[Any]:
+    def steps(self) -> list[Any]:
         hidden = [step for layer in self.hidden_layers for step in (layer, functional.relu)]
         branches = self.v, self.mu, self.mat_diag, self.mat_non_diag
         return [*hidden, tuple(x for x in branches if x is not None), self.head]

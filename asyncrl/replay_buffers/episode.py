@@ -20,6 +20,11 @@ class Window(NamedTuple):
     terminated: bool
     legal: Legal = None  # [T + 1, actions]
 
+    @property
+    def valued_observations(self) -> list[Any]:
+        """All but a terminal one, whose value is 0."""
+        return self.observations[:-1] if self.terminated else self.observations
+
 
 class Track(NamedTuple):
     """One array of an observation, over an episode's T + 1 observations."""

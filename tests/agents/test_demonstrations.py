@@ -18,7 +18,7 @@ from toys import Cue, weights
 from asyncrl import presets
 from asyncrl.agents import Imitation
 from asyncrl.experiments import eval_performance, record_demonstrations
-from asyncrl.losses.dqn import margin_losses
+from asyncrl.losses.td import margin_losses
 from asyncrl.optimizers import SharedRMSprop
 from asyncrl.q_functions import DiscreteActionValue
 from asyncrl.replay_buffers import Demonstrations, PrioritizedReplayBuffer, ReplayBuffer

@@ -13,9 +13,8 @@ from torch import nn
 from toys import play, weights
 
 from asyncrl import agents, explorers, q_functions
-from asyncrl.losses.dqn import project
+from asyncrl.losses.td import project
 from asyncrl.network.device import DeviceNetwork
-from asyncrl.network.dqn import EagerDqn
 from asyncrl.nn import Branched, InputNormalization, RunningNormalization, to_factorized_noisy
 from asyncrl.optimizers import SharedAdam, SharedRMSprop
 from asyncrl.replay_buffers import PrioritizedReplayBuffer, ReplayBuffer
@@ -117,22 +116,22 @@ def test_an_update_follows_the_oracle(backend, variant, double, clip, num_steps,
 
     for _ in range(3):
         agent._update()
-        batch, total, surprises = batches[-1], 0, []
+        batch, total, td_errors = batches[-1], 0, []
         for i in range(24):
             rewards = batch.rewards[i, : batch.lengths[i]].tolist()
             step = batch.states[i], batch.actions[i], rewards, batch.next_states[i]
-            loss, surprise = oracle_loss(
+            loss, td_error = oracle_loss(
                 reference, agent.target_model, *step, batch.terminal[i], double, clip
             )
             total = total + batch.weights[i] * loss / (24 if accumulator == "mean" else 1)
-            surprises.append(surprise)
+            td_errors.append(td_error)
         optimizers[1].zero_grad()
         total.backward()
         optimizers[1].step()
         wanted = torch.cat([p.detach().flatten() for p in reference.parameters()])
         torch.testing.assert_close(weights(agent), wanted, rtol=1e-3, atol=2e-5)
         if reported:
-            np.testing.assert_allclose(reported[-1], surprises, rtol=1e-3, atol=1e-3)
+            np.testing.assert_allclose(reported[-1], td_errors, rtol=1e-3, atol=1e-3)
     assert batch.terminal.any()
     assert (batch.weights.min() < 1) == (kind is PrioritizedReplayBuffer)
 
@@ -202,19 +201,12 @@ def test_acting_follows_an_edit_of_the_weights(backend):
         assert agent.act(obs) == action
 
 
-def test_a_copy_on_another_device_learns_the_same(monkeypatch, tmp_path):
-    """The CPU stands in for the GPU."""
-
-    def start_learner(self):
-        if self._learner is None:
-            parts = self._agent.model, self._agent.target_model, self._agent.optimizer
-            network = DeviceNetwork(*parts, torch.device("cpu"))
-            self._learner = network, network.model, network.target_model
-        return self._learner
-
+def test_a_copy_on_another_device_learns_the_same(tmp_path):
+    """The device cpu:0 stands in for the GPU."""
     first, saves = nn.Sequential(RunningNormalization(2), q_network()), []
-    for name in ("cpu", "device"):
+    for name in ("cpu", "cpu:0"):
         agent = make_dqn(copy.deepcopy(first), explorer=explorers.Greedy(), backend="torch")
+        agent.device = torch.device(name)
         np.random.seed(0)
         for t in range(90):
             agent.optimizer.param_groups[0]["lr"] = 0.01 / (1 + t)
@@ -222,7 +214,7 @@ def test_a_copy_on_another_device_learns_the_same(monkeypatch, tmp_path):
         agent.save(tmp_path / name)
         saves.append([torch.load(path) for path in sorted((tmp_path / name).glob("*.pt"))])
         saves[-1][1] = saves[-1][1]["state"]
-        monkeypatch.setattr(EagerDqn, "_start_learner", start_learner)
+    assert isinstance(agent._current_networks().learner, DeviceNetwork)
     assert saves[0][0]["0.count"] == 64
     torch.testing.assert_close(*saves, rtol=1e-3, atol=1e-5)
 

@@ -16,8 +16,9 @@ from asyncrl.agents import IMPALA
 from asyncrl.experiments import eval_performance
 from asyncrl.losses.actor_critic import generalized_advantages
 from asyncrl.losses.vtrace import VTraceSettings, vtrace
-from asyncrl.network.backend import restrict, run_sequence
+from asyncrl.network.actions import restrict
 from asyncrl.network.device import DeviceNetwork
+from asyncrl.network.inputs import run_sequence
 from asyncrl.optimizers import SharedAdam, SharedRMSprop
 
 
@@ -85,8 +86,8 @@ def test_an_update_follows_the_oracle(kind, runs_on, batch):
     optimizers = [SharedRMSprop(x.parameters(), lr=1, eps=10) for x in (learner.model, reference)]
     learner.optimizer = optimizers[0]
     if runs_on == "device":
-        parts = learner.model, torch.nn.Identity(), learner.optimizer
-        learner._backend()._device_network = DeviceNetwork(*parts, torch.device("cpu"))
+        learner.device = torch.device("cpu:0")
+        assert isinstance(learner._current_networks().learner, DeviceNetwork)
     states, rewards, actions = torch.randn(11, 2), np.random.randn(10), []
     legal = (
         np.array([[t % 3 != a for a in range(3)] for t in range(11)]) if kind == "masked" else None

@@ -142,8 +142,9 @@ def test_an_acer_learner_corrects_for_the_actors_policy(backend):
     learner = make_acer(backend=backend, n_times_replay=0, use_trust_region=False)
     (rollout,) = relay(learner, Cue(), 5)
     own, local = rollout.steps.behaviour, copy.deepcopy(learner)
-    local._take_backend().begin()
-    local._update(rollout.steps.window(0, 5)._replace(behaviour=None))
+    local._take_networks()
+    local._networks.begin()
+    local._learn_window(rollout.steps.window(0, 5)._replace(behaviour=None))
     torch.testing.assert_close(learned(own), weights(local))
     assert not torch.allclose(learned(own + np.float32([3, 0])), weights(local))
 

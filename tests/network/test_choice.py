@@ -153,8 +153,9 @@ def test_a_pickled_agent_learns_apart_from_its_original(backend):
 def test_the_kernels_take_whatever_phi_returns(obs):
     agent = make_agent(backend="compiled")
     want = agent.model(torch.ones(1, 2))[1].item()
+    play(agent, 1, obs)
     agent.act(obs)
-    assert agent._learner.values(obs, False) == pytest.approx([want, want], abs=1e-6)
+    assert agent._networks.main.values() == pytest.approx([want, want], abs=1e-6)
 
 
 def test_an_observation_of_the_wrong_size_never_reaches_the_kernels():

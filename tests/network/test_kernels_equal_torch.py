@@ -10,12 +10,14 @@ from torch import nn
 from toys import heads
 
 from asyncrl.agents import A3C
-from asyncrl.kernels import network as kernels
+from asyncrl.losses.loss import Loss
+from asyncrl.memory.flat import Moves
 from asyncrl.network.compiled import CompiledNetwork
-from asyncrl.network.plan import Plan
+from asyncrl.network.network import Setup
 from asyncrl.nn import Branched, InputNormalization
 from asyncrl.optimizers import SharedAdam, SharedRMSprop, SharedRMSpropEpsInsideSqrt
 from asyncrl.policies import SoftmaxCategoricalHead
+from asyncrl.utils.batch import batch_states, identity
 from asyncrl.wrappers.atari_wrappers import make_atari, wrap_deepmind
 
 
@@ -69,7 +71,21 @@ def random_problem(seed):
     return model, observations()
 
 
-def check_outputs_and_gradients(model, frames):
+class GivenGradients(Loss):
+    def __init__(self, upstream):
+        self.upstream, self.rows = upstream, len(upstream[0])
+
+    def __call__(self, output):
+        raise AssertionError("The closed form was passed over.")
+
+    def gradient(self, tables):
+        for grads, values in zip(tables.grads, self.upstream, strict=True):
+            grads[:] = 0
+            grads[:, : values.shape[1]] = values.numpy()
+        return {}
+
+
+def check_outputs_and_gradients(model, frames, batched):
     exact = copy.deepcopy(model).double()
     for module in exact.modules():
         if isinstance(module, SoftmaxCategoricalHead):
@@ -80,37 +96,40 @@ def check_outputs_and_gradients(model, frames):
 
     # With a rate of 0, Adam's first mean is half the gradient, and the weights stay.
     optimizer = SharedAdam(model.parameters(), lr=0, betas=(0.5, 0.5))
-    network = CompiledNetwork(Plan(model), optimizer, capacity=len(frames))
-    for frame in frames:
-        network.forward(frame)
-    for got, want in zip(network.outputs, expected, strict=True):
-        np.testing.assert_allclose(got[:, : want.shape[1]], want.detach(), rtol=1e-4, atol=2e-5)
+    setup = Setup(model, optimizer, identity, batch_states, False, len(frames), in_place=batched)
+    network = CompiledNetwork(setup, Moves.TO_SHARED)
+    if batched:
+        network.forward(np.array(frames[::-1]))  # Nothing of an earlier batch may linger.
+        network.forward(np.array(frames))
+    else:
+        network.unroll(frames)
+    for got, want in zip(network.outputs().arrays, expected, strict=True):
+        np.testing.assert_allclose(got, want.detach(), rtol=1e-4, atol=2e-5)
 
-    def seed_gradients():
-        for grads, values in zip(network.output_grads, upstream, strict=True):
-            grads[:] = 0
-            grads[:, : values.shape[1]] = values.numpy()
-
-    seed_gradients()
+    update = network.update(GivenGradients(upstream), None)
     norm = torch.cat([p.grad.flatten() for p in exact.parameters()]).norm().item()
-    assert kernels.backward(network._network, len(frames)) == pytest.approx(norm, rel=1e-4)
-    seed_gradients()
-    assert network.update(len(frames), None) is None
+    assert update.problem is None
+    assert update.statistics["gradient_norm"] == pytest.approx(norm, rel=1e-4)
     for got, want in zip(model.parameters(), exact.parameters(), strict=True):
         gradient, tolerance = 2 * optimizer.state[got]["exp_avg"].double(), 1e-5 * norm
         torch.testing.assert_close(gradient, want.grad, rtol=1e-4, atol=tolerance)
 
 
+step_by_step_and_batched = pytest.mark.parametrize("batched", [False, True], ids=["steps", "batch"])
+
+
+@step_by_step_and_batched
 @pytest.mark.parametrize("seed", range(120))
-def test_outputs_and_gradients_on_random_networks(seed):
+def test_outputs_and_gradients_on_random_networks(seed, batched):
     model, observations = random_problem(seed)
     check_outputs_and_gradients(
-        model, [next(observations) for _ in range([1, 5, 21, 40][seed % 4])]
+        model, [next(observations) for _ in range([1, 5, 21, 40][seed % 4])], batched
     )
 
 
+@step_by_step_and_batched
 @pytest.mark.parametrize("game", ["Breakout", "BeamRider", "noise"])
-def test_outputs_and_gradients_on_atari_screens(game):
+def test_outputs_and_gradients_on_atari_screens(game, batched):
     if game == "noise":
         frames = list(np.random.randint(0, 256, (20, 4, 84, 84), np.uint8))
     else:
@@ -123,7 +142,7 @@ def test_outputs_and_gradients_on_atari_screens(game):
         *(nn.Conv2d(4, 16, 8, 4), nn.Tanh(), nn.Conv2d(16, 32, 4, 2), nn.ReLU(), nn.Flatten()),
         *(nn.Linear(2592, 256), nn.ReLU(), heads(256, 6)),
     )
-    check_outputs_and_gradients(model, frames)
+    check_outputs_and_gradients(model, frames, batched)
 
 
 OPTIMIZERS = [

@@ -69,9 +69,7 @@ def test_each_env_keeps_its_own_memory_until_its_episode_ends(backend):
         agent._rewards = []
         agent.act(history[-1].numpy())
         (_, want), _ = model(pack_sequence([history]), None)
-        assert agent._learner.values(None, True)[-2] == pytest.approx(
-            want.data[-1].item(), abs=1e-5
-        )
+        assert agent._networks.main.values()[-1] == pytest.approx(want.data[-1].item(), abs=1e-5)
 
 
 def test_recurrent_sequential_equals_its_layers_on_sequences_of_unequal_length():

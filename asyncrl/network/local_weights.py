@@ -1,51 +1,30 @@
-"""Run any torch module, with its own forward and autograd."""
+"""A worker's copy of a torch model's weights, and the step that takes its gradient back."""
 
 import contextlib
 import functools
 import importlib
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from asyncrl import policies
 from asyncrl.kernels.atomic import increment
 from asyncrl.kernels.optimizer import step_matrix
 from asyncrl.network import rules
 from asyncrl.network.gradient_sum import GradientSum
-from asyncrl.network.plan import find_customisation
-from asyncrl.nn import Branched, InputNormalization, RunningNormalization
-from asyncrl.q_functions import DiscreteActionValueHead
+from asyncrl.nn import RunningNormalization
 from asyncrl.storage.saved_agent import all_finite
 
-# These give the same result for an observation whenever, and in whatever batch, they see it.
-_PURE_MODULES = {
-    *(nn.Sequential, nn.ModuleList, nn.Identity, nn.Flatten, nn.Linear, nn.Conv1d, nn.Conv2d),
-    *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
-    *(nn.MaxPool2d, nn.AvgPool2d, nn.LayerNorm, nn.GroupNorm),
-    *(Branched, InputNormalization, RunningNormalization, DiscreteActionValueHead),
-    *(getattr(policies, head) for head in policies.__all__),
-}
 
-
-class EagerNetwork:
-    """One worker's copy of the weights, which it swaps into the user's own model object.
+class LocalWeights:
+    """They are swapped into the user's own model object.
 
     So hooks, attributes and buffers all behave as they do outside asyncrl.
-
-    Attributes:
-        is_pure: Whether a rollout may be differentiated as one batch, which is faster than
-            its steps one by one.
-        gradient_sum: If set, `update` adds to it instead of stepping.
-        gradient_norm: Of the last `update`, before clipping.
     """
 
-    gradient_sum: GradientSum | None = None
-    gradient_norm = math.nan
-
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, is_pure: bool) -> None:
+        """`is_pure` promises that running the model changes no buffer."""
         self._optimizer = optimizer
         self._local: dict[Tensor, Tensor] = {}
         for shared in model.parameters():
@@ -67,9 +46,7 @@ class EagerNetwork:
             for name, shared in module._buffers.items()
             if shared is not None
         ]
-        self._read_only = normalization_buffers(model)
-        known = all(type(module) in _PURE_MODULES for module in model.modules())
-        self.is_pure = known and find_customisation(model) is None
+        self._read_only = set(self._buffers) if is_pure else normalization_buffers(model)
         self._fusable = all(p.dtype == torch.float32 and p.is_contiguous() for p in self._local)
         if not self._can_fuse():
             # Torch's own `step` needs this. Imported before the fork, it is paid for only once.
@@ -77,7 +54,7 @@ class EagerNetwork:
         self._local_is_fresh, self._version = False, 0
 
     @contextlib.contextmanager
-    def local_weights(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
         for parameters, name, _, local in self._places:
             parameters[name] = local  # type: ignore[assignment]
         for buffers, name, shared in self._buffer_places:
@@ -90,7 +67,7 @@ class EagerNetwork:
             for parameters, name, shared, _ in self._places:
                 parameters[name] = shared
 
-    def start_rollout(self) -> None:
+    def refresh(self) -> None:
         """Copy the shared weights, unless the last update did and nobody here has edited them."""
         version = sum(shared._version for shared in self._local)
         if not self._local_is_fresh or version != self._version:
@@ -99,41 +76,27 @@ class EagerNetwork:
         self._local_is_fresh, self._version = False, version
         self._buffers = {shared: shared.clone() for shared in self._buffers}
 
-    def update(
-        self, loss: Tensor, max_grad_norm: float | None, batches: list[Any], l2: float = 0
-    ) -> str | None:
-        """Descend on `loss`, which came from `batches`. If something is not finite, name it.
-
-        `l2` times the weights joins the gradient, after clipping.
-        """
-        loss.backward()
-        grads = {}
+    def take_gradient(self, earlier: dict[Tensor, Tensor]) -> tuple[dict[Tensor, Tensor], float]:
+        """By shared parameter, with `earlier` added. Its norm is NaN if a buffer is not finite."""
+        grads = dict(earlier)
         for shared, local in self._local.items():
             if local.grad is not None:
-                grads[shared], local.grad = local.grad.to_dense().contiguous(), None
-        norm = self.gradient_norm = _norm(grads)
-        if not math.isfinite(norm) or not all_finite(self._buffers):
-            return rules.blame(all_finite(batches))
-        if not rules.rates_are_finite(self._optimizer):
-            return "learning rate"
-        buffers = {} if self.is_pure else self._buffers
-        writes = [
-            functools.partial(shared.copy_, local.detach())
-            for shared, local in buffers.items()
-            if shared not in self._read_only
-        ]
-        if gradient_sum := self.gradient_sum:
-            for shared, grad in grads.items():
-                gradient_sum.part(gradient_sum.own, shared).add_(grad)
-            gradient_sum.deferred += writes
-            return None
-        scale = rules.clip_scale(norm, max_grad_norm)
+                grad, local.grad = local.grad.to_dense().contiguous(), None
+                grads[shared] = grads[shared] + grad if shared in grads else grad
+        return grads, _norm(grads) if all_finite(self._buffers) else math.nan
+
+    def descend(self, grads: dict[Tensor, Tensor], scale: float, l2: float) -> None:
+        """Step the shared weights by scale * grads + l2 * weights, and write the buffers back."""
         if l2:
             grads = {p: scale * grad + l2 * self._local[p].detach() for p, grad in grads.items()}
         self._descend(grads, 1.0 if l2 else scale)
-        for write in writes:
+        for write in self._buffer_writes():
             write()
-        return None
+
+    def add_to(self, gradient_sum: GradientSum, grads: dict[Tensor, Tensor]) -> None:
+        for shared, grad in grads.items():
+            gradient_sum.part(gradient_sum.own, shared).add_(grad)
+        gradient_sum.deferred += self._buffer_writes()
 
     def apply(self, gradient: GradientSum, max_grad_norm: float | None) -> None:
         """Step by the workers' total."""
@@ -141,6 +104,13 @@ class EagerNetwork:
         grads = {p: gradient.part(gradient.total, p).to(p.dtype).contiguous() for p in trained}
         if math.isfinite(norm := _norm(grads)) and rules.rates_are_finite(self._optimizer):
             self._descend(grads, rules.clip_scale(norm, max_grad_norm))
+
+    def _buffer_writes(self) -> list[Callable[[], object]]:
+        return [
+            functools.partial(shared.copy_, local.detach())
+            for shared, local in self._buffers.items()
+            if shared not in self._read_only
+        ]
 
     def _can_fuse(self) -> bool:
         return self._fusable and rules.why_not_fused(self._optimizer) is None
@@ -176,15 +146,6 @@ def normalization_buffers(model: nn.Module) -> set[Tensor]:
     """The agent updates these itself, in shared memory, so no copy may be written over them."""
     running = [x for x in model.modules() if isinstance(x, RunningNormalization)]
     return {buffer for module in running for buffer in module.buffers()}
-
-
-@torch.no_grad()
-def follow(copy: nn.Module, model: nn.Module, keep: float) -> None:
-    """The copy's weights = keep * themselves + (1 - keep) * the model's. Buffers are copied."""
-    torch._foreach_lerp_(list(copy.parameters()), list(model.parameters()), 1.0 - keep)
-    for own, newest in zip(copy.buffers(), model.buffers(), strict=True):
-        if own is not newest:
-            own.copy_(newest)
 
 
 def _norm(grads: dict[Tensor, Tensor]) -> float:

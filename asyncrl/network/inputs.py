@@ -1,4 +1,4 @@
-"""From replay's batches of observations, or of histories, to a Q-function's values on torch."""
+"""From observations, sequences of them, or replay's batches, to a model's output on torch."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,34 +14,38 @@ from asyncrl.replay_buffers.episode import in_order
 from asyncrl.trees import leaves, map_leaves
 from asyncrl.utils.batch import batch_states, identity
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 
 class Reader(Protocol):
-    """What this takes from an agent."""
+    """A model, and how it reads observations: an agent, or a network's `Setup`."""
 
-    model: nn.Module
-    phi: Callable[[Any], Any]
-    batch_states: Callable[..., Any]
-    recurrent: bool
+    @property
+    def model(self) -> nn.Module: ...
+    @property
+    def phi(self) -> Callable[[Any], Any]: ...
+    @property
+    def batch_states(self) -> Callable[..., Any]: ...
+    @property
+    def recurrent(self) -> bool: ...
 
 
-class Batch(NamedTuple):
+class Inputs(NamedTuple):
     """A model's input. Histories are packed, and `ends` has the row of each one's last step."""
 
-    inputs: Any
+    tensors: Any
     ends: Tensor | None = None
 
-    def values(self, model: Callable[..., Any]) -> Any:
+    def run(self, model: Callable[..., Any]) -> Any:
         if self.ends is None:
-            return as_action_value(model(self.inputs))
-        return as_action_value(unpack(model(self.inputs, None)[0]))[self.ends]
+            return as_action_value(model(self.tensors))
+        return as_action_value(unpack(model(self.tensors, None)[0]))[self.ends]
 
 
-def make_batch(agent: Reader, states: Any, device: torch.device) -> Batch:
+def make_inputs(reader: Reader, states: Any, device: torch.device) -> Inputs:
     """`states` are batched field by field, before `phi`."""
-    if not agent.recurrent:
-        return Batch(_tensors(agent, states, device))
+    if not reader.recurrent:
+        return Inputs(_tensors(reader, states, device))
     observations, lengths = states
     window, longest_first = leaves(observations)[0].shape[1], np.argsort(-lengths, kind="stable")
     times, ranks = np.nonzero(np.arange(window)[:, None] < lengths[longest_first])
@@ -49,8 +53,8 @@ def make_batch(agent: Reader, states: Any, device: torch.device) -> Batch:
     steps = map_leaves(lambda x: x[rows, window - lengths[rows] + times], observations)
     is_end, ends = times + 1 == lengths[rows], np.empty(len(lengths), np.int64)
     ends[rows[is_end]] = np.flatnonzero(is_end)
-    packed = pack(_tensors(agent, steps, device), torch.from_numpy(np.bincount(times)))
-    return Batch(packed, torch.from_numpy(ends).to(device))
+    packed = pack(_tensors(reader, steps, device), torch.from_numpy(np.bincount(times)))
+    return Inputs(packed, torch.from_numpy(ends).to(device))
 
 
 def features_of(phi: Callable[[Any], Any], states: Any) -> Any:
@@ -61,17 +65,23 @@ def features_of(phi: Callable[[Any], Any], states: Any) -> Any:
 
 
 @torch.no_grad()
-def evaluate(agent: Reader, states: list[Any], weights: dict[str, Tensor] | None = None) -> Any:
+def evaluate(reader: Reader, states: list[Any], weights: dict[str, Tensor] | None = None) -> Any:
     """The model's action values, perhaps with some `weights` in place of its own."""
-    model = agent.model
-    if agent.recurrent:
-        batch = make_batch(agent, _stack(states), _CPU)
+    model = reader.model
+    if reader.recurrent:
+        inputs = make_inputs(reader, _stack(states), CPU)
     else:
-        batch = Batch(agent.batch_states(states, _CPU, agent.phi))
+        inputs = Inputs(reader.batch_states(states, CPU, reader.phi))
     with evaluating(model):
         if weights:
-            return batch.values(lambda *x: torch.func.functional_call(model, weights, x))
-        return batch.values(model)
+            return inputs.run(lambda *x: torch.func.functional_call(model, weights, x))
+        return inputs.run(model)
+
+
+def run_sequence(model: nn.Module, batch: Any, memory: Any, steps: int) -> tuple[Any, Any]:
+    """A recurrent model's output and new state, for a batch of consecutive steps."""
+    output, memory = model(pack(batch, torch.ones(steps, dtype=torch.int64)), memory)
+    return unpack(output), memory
 
 
 @contextlib.contextmanager
@@ -104,10 +114,10 @@ def _stack(states: list[Any]) -> Any:
     return map_leaves(lambda _: np.array(next(fields)), structure)
 
 
-def _tensors(agent: Reader, states: Any, device: torch.device) -> Any:
-    features = features_of(agent.phi, states) if agent.batch_states is batch_states else None
+def _tensors(reader: Reader, states: Any, device: torch.device) -> Any:
+    features = features_of(reader.phi, states) if reader.batch_states is batch_states else None
     if features is None:
-        return agent.batch_states(unbatch(states), device, agent.phi)
+        return reader.batch_states(unbatch(states), device, reader.phi)
 
     def as_tensor(array: Any) -> Tensor:
         dtype = torch.get_default_dtype() if array.dtype == np.float64 else None

@@ -1,0 +1,104 @@
+"""What every built-in agent has: a model and an optimizer, run on the backend that suits them."""
+
+import abc
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from asyncrl.agents.agent import Agent
+from asyncrl.checks import real_number
+from asyncrl.losses.loss import Loss
+from asyncrl.network.choice import BackendChoice, Networks
+from asyncrl.network.inputs import CPU
+from asyncrl.network.network import Setup
+from asyncrl.network.warm_up import warm_up
+from asyncrl.nn import InputNormalization, RunningNormalization
+
+
+class NetworkAgent(Agent):
+    """The first of `_model_copies`, if any, runs as the networks' `follower`."""
+
+    saved_attributes: tuple[str, ...] = ("model", "optimizer")
+    device = CPU  # Of the learner.
+    _loss_class: type[Loss] | None = None  # Its kernels are compiled before the workers start.
+    _of_one_process: tuple[str, ...] = ("_outbox",)  # Attributes that a copy does without.
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        phi: Callable[[Any], Any],
+        batch_states: Callable[..., Any],
+        recurrent: bool,
+        max_grad_norm: float | None,
+        backend: str,
+    ) -> None:
+        if max_grad_norm is not None:
+            real_number("max_grad_norm", max_grad_norm)
+        if recurrent and type(model) is nn.Sequential:
+            raise ValueError("recurrent is True; build the model with RecurrentSequential.")
+        self.model, self.optimizer, self.max_grad_norm = model, optimizer, max_grad_norm
+        self.phi, self.batch_states, self.recurrent = phi, batch_states, bool(recurrent)
+        self._choice = BackendChoice(backend)
+        self._forget_rollout()
+        self._current_networks()  # Refuses now, if the backend that was asked for will not do.
+
+    @abc.abstractmethod
+    def _setup(self) -> Setup: ...
+
+    def _why_only_torch(self) -> str | None:
+        """Names what the user has overridden, and the kernels would skip."""
+        return None
+
+    @property
+    def backend(self) -> str:
+        """The backend in use: "compiled" or "torch"."""
+        return self._current_networks().main.name
+
+    def _current_networks(self) -> Networks:
+        follower = getattr(self, self._model_copies[0]) if self._model_copies else None
+        return self._choice.current(self._setup(), follower, self._why_only_torch(), self._moves)
+
+    def _parts(self) -> dict[str, Any]:
+        self._publish()
+        return super()._parts()
+
+    def _publish(self, everything: bool = True) -> None:
+        if self._choice.networks is not None:
+            self._choice.networks.publish(everything)
+
+    def _warm_up(self, synchronous: bool) -> str:
+        if (is_compiled := self.backend == "compiled") and self._loss_class:
+            self._loss_class.warm_up()
+        warm_up(is_compiled, self._setup().batched, synchronous)
+        return f"Using the {self.backend} backend: {self._choice.reason}."
+
+    def _forget_rollout(self) -> None:
+        self._choice = BackendChoice(self._choice.requested)
+        self._normalization = find_normalization(self.model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts between rollouts, and builds its own networks."""
+        self._publish()
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self) | dict.fromkeys(self._of_one_process))
+        twin._forget_rollout()
+        return vars(twin)
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """A target or average network. It has its own weights, and the model's normalisation."""
+    shared = {id(x): x for x in model.modules() if isinstance(x, InputNormalization)}
+    return copy.deepcopy(model, shared)
+
+
+def find_normalization(model: nn.Module) -> RunningNormalization | None:
+    first = model
+    while isinstance(first, nn.Sequential) and len(first):
+        first = first[0]
+    if any(isinstance(x, RunningNormalization) and x is not first for x in model.modules()):
+        raise ValueError("RunningNormalization is inside the model; make it the first layer.")
+    return first if isinstance(first, RunningNormalization) else None
