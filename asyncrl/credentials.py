@@ -16,7 +16,7 @@ _DATA_NAME = re.compile(
     r"(^|_)(obs|observation|image|goal|state|action|mask|reward|info|bos|eos|pad|unk|sep|start|stop)"
     r"_(key|token)$"
 )
-_PLAIN_WORD = re.compile(r"[a-z_]{0,15}")
+_PLAIN_WORD = re.compile(r"[a-z_]{0,15}|[^*]{0,4}")
 # In each pattern, the group `secret` is hidden. With a group `name`, only if that name is secret.
 _PATTERNS = [
     re.compile(pattern)

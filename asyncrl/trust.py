@@ -16,6 +16,8 @@ from typing import Any
 
 import platformdirs
 
+from asyncrl.credentials import HIDDEN, hide, secrets_in
+
 _logger = logging.getLogger(__name__)
 _CODE_OR_FILE = re.compile(r"[:/\\]|\w\.[A-Za-z_]")
 _OWN_CLUSTERS = ("off", "local", "auto")
@@ -71,12 +73,17 @@ def trust_address(setting: str, address: str | None) -> None:
 
 def require_trusted_address(source: object, setting: str, address: str | None) -> None:
     """A cluster's replies can run code here, and a mirror is sent the run."""
+    if address and HIDDEN in address:
+        raise ValueError(f"{source} does not record the password in {address}; give --{setting}.")
     if address and address not in _OWN_CLUSTERS and not _path(setting, address).exists():
         wish = f"{source} wants to connect to {address!r}. You have not named that on this machine."
         raise UntrustedError(wish, setting, address)
 
 
 def describe_arguments(arguments: Mapping[str, Any]) -> str:
+    arguments = {
+        key: hide(x, name=key) if secrets_in(x, key) else x for key, x in arguments.items()
+    }
     pairs = (f"{key if key.isidentifier() else repr(key)}={x!r}" for key, x in arguments.items())
     return f", with {', '.join(pairs)}" if arguments else ""
 

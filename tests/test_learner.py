@@ -227,7 +227,8 @@ def test_misuse_is_explained(misuse, message):
 
 def test_the_ways_to_go_on_are_a_learners_own(tmp_path, caplog):
     def crash(env, agent, step):
-        raise KeyError(step)
+        if step == 8:
+            raise KeyError(step)
 
     with pytest.raises(KeyError):
         Learner("a3c", "CartPole-v1", outdir=tmp_path).learn(9, hooks=[crash], mode="in-process")

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncrl.config.options import LENGTH, did_you_mean
+from asyncrl.config.options import LENGTH, RUNNING, did_you_mean
 from asyncrl.config.toml_file import RUN_FILE, read_config
 
 _SCORES, _EPISODES, _PROGRESS = "scores.txt", "episodes.csv", "progress.csv"
-_SAME_EXPERIMENT = {"seed", "outdir", "env_path", "tensorboard", "checkpoint_seconds", *LENGTH}
-_SAME_EXPERIMENT |= {"eval_interval", "eval_seconds", "eval_episodes", "max_restarts"}
+_CHANGE_LEARNING = {"mode", "workers", "envs_per_worker", "ray"}
+_SAME_EXPERIMENT = {"seed", "outdir", "env_path", *LENGTH, *RUNNING} - _CHANGE_LEARNING
 _POINTS, _GAMES_IN_A_MEAN = 400, 100
 _BLOCK_BYTES = 1 << 20
 Table = dict[str, NDArray[np.float64]]

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from asyncrl.cli.flags import read_flags
+from asyncrl.credentials import hide, hide_in_command, secrets_in
 from asyncrl.errors import WorkerError
 from asyncrl.trust import UntrustedError
 
@@ -42,8 +43,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise
         if isinstance(error, UntrustedError):
             again = ["asyncrl", *(sys.argv[1:] if argv is None else argv), *error.flags]
-            sys.exit(f"error: {error.wish} If you trust it, name it:\n  {shlex.join(again)}")
-        sys.exit(explain(error))
+            command = shlex.join(hide_in_command(again))
+            sys.exit(f"error: {error.wish} If you trust it, name it:\n  {command}")
+        sys.exit(hide(explain(error), secrets_in(dict(vars(args).get("env_args", ())))))
 
 
 def explain(error: Exception) -> str:

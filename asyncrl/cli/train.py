@@ -10,13 +10,13 @@ from pathlib import Path
 
 from asyncrl.callbacks import Callback, Evaluation, Run
 from asyncrl.cli.evaluate import describe_mean, play_fresh_games, usual_games
-from asyncrl.config.options import CHECKS, TABLES
+from asyncrl.config.options import KEYS, TABLES
 from asyncrl.config.toml_file import RUN_FILE, Config, merged, read_config
 from asyncrl.experiments.evaluation import summarise
 from asyncrl.experiments.store.run_folder import holds_run
 from asyncrl.learner.experiment import Experiment, Source
 from asyncrl.learner.policy_file import read_policy
-from asyncrl.learner.stored_settings import find_run, gathered
+from asyncrl.learner.stored_settings import find_run, gathered, with_credentials
 from asyncrl.learner.training import moved
 from asyncrl.storage.saved_agent import find_saved_agent, read_manifest, read_weights
 
@@ -59,7 +59,9 @@ def run_resume(args: argparse.Namespace) -> None:
     _require_no_objects(saved, folder / RUN_FILE)
     saved.pop("outdir", None)
     changes = {name: value for name, value in _given(args).items() if name not in (*TABLES, "env")}
-    experiment = Experiment(moved(saved, changes), args.env, Source(folder))
+    experiment = Experiment(
+        moved(with_credentials(saved, dict(args.env_args)), changes), args.env, Source(folder)
+    )
     experiment.go_on_with(folder)
     if args.steps and args.steps < experiment.steps:
         raise ValueError(
@@ -112,7 +114,7 @@ def _report_best(experiment: Experiment, outdir: Path) -> None:
 
 
 def _given(args: argparse.Namespace) -> Config:
-    flags = {name: x for name, x in vars(args).items() if name in CHECKS and x is not None}
+    flags = {name: x for name, x in vars(args).items() if name in KEYS and x is not None}
     return flags | {name: dict(vars(args).get(name, ())) for name in TABLES}
 
 

@@ -19,7 +19,7 @@ def load_trained(args: argparse.Namespace) -> Experiment:
         if not (saves := numbered_saves(find_run(source)[0])):
             raise ValueError(f"{source} has no checkpoint yet; leave --last out.")
         source = saves[0][1]
-    trained = Experiment.load(source, args.env)
+    trained = Experiment.load(source, args.env, env_args=dict(args.env_args))
     if args.sample is not None and "act_deterministically" in trained.agent.hyperparameters:
         trained.agent.act_deterministically = not args.sample
     elif args.sample:

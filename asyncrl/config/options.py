@@ -1,127 +1,87 @@
-"""Every setting of `asyncrl train`. Flags and config files both come from this table."""
+"""The settings of `asyncrl train`, run.toml and `Learner`: RunConfig's, and those around a run."""
 
+import dataclasses
 import difflib
-import math
-import re
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, get_args
 
-from asyncrl.checks import MAX_ACTORS, one_of, real_number, whole_number
-from asyncrl.typed import read_value
+from asyncrl.checks import MAX_ACTORS
+from asyncrl.config.run import RunConfig
+from asyncrl.config.settings import ANY, Setting, declared
 
-ALGORITHMS = ("a3c", "acer", "one-step-q", "one-step-sarsa", "n-step-q", "dqn", "impala")
-MODES = ("async", "sync", "in-process")
-Check = Callable[[str, Any], Any]  # Given a name and a value, returns the value or raises.
-
-
-def _read(value: Any) -> Any:
-    """1000000, 1_000_000 and 1e6 alike."""
-    return read_value(value) if isinstance(value, str) else value
-
-
-def count(lowest: int = 1, highest: int = 2**62) -> Check:
-    return lambda name, value: whole_number(name, _read(value), lowest, highest)
-
-
-def real(lowest: float = -math.inf, highest: float = math.inf) -> Check:
-    return lambda name, value: real_number(name, _read(value), lowest, highest)
-
-
-def choice(*choices: str) -> Check:
-    def check(name: str, value: Any) -> str:
-        usual = value.lower().replace("_", "-") if isinstance(value, str) else None
-        return one_of(name, usual if usual in choices else value, *choices)
-
-    return check
-
-
-def several(check: Check) -> Check:
-    def check_each(name: str, values: Any) -> list[Any]:
-        if not isinstance(values, list | tuple):
-            raise ValueError(f"{name} is {values!r}; give a list, such as [{values}].")
-        return [check(f"Each of {name}", value) for value in values]
-
-    return check_each
-
-
-def text(name: str, value: Any) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError(f"{name} is {value!r}; give some text, in quotes.")
-    if re.search(r"[\0-\x1f\x7f-\x9f]", value):
-        raise ValueError(
-            f"{name} is {value!r}, with a control character. In double quotes, backslashes make "
-            "those: use single quotes, or forward slashes."
-        )
-    return value
-
-
-def switch(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} is {value!r}; use true or false, without quotes.")
-    return value
-
-
-class Option(NamedTuple):
-    check: Check
-    metavar: str | tuple[str, ...] | None  # None: a switch
-    help: str
-
-
-def _number(help: str, lowest: int = 1, highest: int = 2**62) -> Option:
-    return Option(count(lowest, highest), "N", help)
-
-
-def _switch(help: str) -> Option:
-    return Option(switch, None, help)
-
+Algorithm = Literal["a3c", "acer", "one-step-q", "one-step-sarsa", "n-step-q", "dqn", "impala"]
+ALGORITHMS = get_args(Algorithm)
+# The command's name for a field of RunConfig, where the two differ.
+SPELLINGS = {
+    "processes": "workers",
+    "eval_n_episodes": "eval_episodes",
+    "use_tensorboard": "tensorboard",
+}
+_ONLY_FOR_THE_TRAINER = (
+    "synchronous",  # It is a `mode`.
+    "successful_score",  # `stop_at` does more.
+    "eval_n_steps",
+    "max_updates",
+    "mirror",
+    "profile",
+)
+# `learner.training` fills these defaults in, by the env, the agent and the machine.
+_DIFFERENCES: dict[str, dict[str, Any]] = {
+    "steps": {"shown": "2e5, or 1e7 for Atari"},
+    "max_episode_len": {"shown": "the env's limit, or 10000"},
+    "processes": {"shown": "by the cores", "highest": MAX_ACTORS},
+    "envs_per_worker": {"shown": "by the workers"},
+    "ray": {"shown": "off"},
+    "eval_interval": {"shown": "a tenth of all, rounded down"},
+    "eval_n_episodes": {"shown": "20, or 5 for Atari"},
+}
+_OF_THE_RUN = {
+    SPELLINGS.get(name, name): dataclasses.replace(declaration, **_DIFFERENCES.get(name, {}))
+    for name, declaration in declared(RunConfig).items()
+    if declaration.flag and name not in _ONLY_FOR_THE_TRAINER
+}
 
 # These may change when a run is resumed.
 LENGTH = {
-    "steps": _number("the step to end at, such as 1e6 (default: 2e5, or 1e7 for Atari)"),
-    "max_seconds": Option(real(0.01), "S", "or end after this much training"),
-    "max_episodes": _number("or after this many training episodes"),
-    "stop_at": Option(real(), "VALUE", "or when an evaluation's metric reaches this"),
-    "patience": _number("or after this many evaluations without a new best"),
-    "metric": Option(text, "NAME", "return (the default), success_rate, or a key of info"),
-    "min_steps": _number("no early stop before this step", 0),
+    "steps": _OF_THE_RUN["steps"],
+    "max_seconds": Setting("or end after this much training", 0.01, metavar="S", kind=float),
+    "max_episodes": Setting("or after this many training episodes", kind=int),
+    "stop_at": Setting("or when an evaluation's metric reaches this", ANY, kind=float),
+    "patience": Setting("or after this many evaluations without a new best", kind=int),
+    "metric": Setting("return (the default), success_rate, or a key of info", metavar="NAME"),
+    "min_steps": Setting("no early stop before this step", 0, kind=int),
 }
 RUNNING = {
-    "workers": _number("how many processes play (default: by the cores)", 1, MAX_ACTORS),
-    "ray": Option(text, "ADDRESS", "play on Ray: the head's host:port, auto, local, or off"),
-    "envs_per_worker": _number("envs that each plays in turn (default: by the workers)", 1, 256),
-    "mode": Option(choice(*MODES), "MODE", "async (the default), sync or in-process"),
-    "eval_interval": _number("steps between evaluations (default: a tenth of all, rounded down)"),
-    "eval_seconds": Option(real(0.01), "S", "evaluate this often too"),
-    "eval_episodes": _number("games in an evaluation (default: 20, or 5 for Atari)"),
-    "checkpoint_seconds": Option(real(0.01), "S", "time between checkpoints (default: 300)"),
-    "max_restarts": _number("how many crashed workers to replace (default: 0; 3 on Ray)", 0),
-    "tensorboard": _switch("log for TensorBoard too"),
+    "mode": Setting("how to update", default="async", kind=Literal["async", "sync", "in-process"]),
+    **{name: x for name, x in _OF_THE_RUN.items() if name not in ("steps", "max_episode_len")},
 }
 # These are the run's for good.
 START = {
-    "outdir": Option(text, "DIR", "the run's folder (default: a new one in runs/)"),
-    "seed": _number("of the whole run (default: 0)", 0, 2**32 - 1),
-    "load": Option(text, "PATH", "start from the weights of a run or a policy file"),
-    "max_episode_len": _number("cut episodes off here (default: the env's limit, or 10000)"),
+    "outdir": Setting("the run's folder", metavar="DIR", shown="a new one in runs/"),
+    "seed": Setting("of the whole run", 0, 2**32 - 1, default=0, kind=int),
+    "load": Setting("start from the weights of a run or a policy file", metavar="PATH"),
+    "max_episode_len": _OF_THE_RUN["max_episode_len"],
 }
 AGENT = {
-    "lr": Option(real(0), "RATE", "the learning rate"),
-    "gamma": Option(real(0, 1), "G", "the discount"),
-    "hidden_sizes": Option(
-        several(count(1, 2**16)), ("N",), "the dense layers (default: 64 64, or 256 for an image)"
+    "lr": Setting("the learning rate", metavar="RATE", kind=float),
+    "gamma": Setting("the discount", 0, 1, metavar="G", kind=float),
+    "hidden_sizes": Setting(
+        "the dense layers", 1, 2**16, shown="64 64, or 256 for an image", kind=Sequence[int]
     ),
-    "recurrent": _switch("make the last of them an LSTM"),
-    "normalize": _switch("standardise observations by running statistics"),
-    "gpu": _number("the GPU for the learner of dqn or impala", 0, 1023),
-    "backend": Option(choice("auto", "torch", "compiled"), "NAME", "auto, torch or compiled"),
+    "recurrent": Setting("make the last of them an LSTM", kind=bool),
+    "normalize": Setting("standardise observations by running statistics", kind=bool),
+    "gpu": Setting("the GPU for the learner of dqn or impala", 0, 1023, kind=int),
+    "backend": Setting("what runs the network", kind=Literal["auto", "torch", "compiled"]),
 }
 DQN = {
-    "dueling": _switch("learn a value and advantages apart"),
-    "c51": Option(several(real()), ("LOW", "HIGH"), "learn distributions of returns in this range"),
-    "memory": Option(choice("lstm", "mqn", "rmqn"), "KIND", "lstm, mqn or rmqn"),
-    "prioritized": _switch("replay surprising steps more often"),
-    "hindsight": _switch("replay episodes with goals that they did achieve"),
-    "demonstrations": Option(text, "FILE", "to learn from, as `asyncrl play` records them"),
+    "dueling": Setting("learn a value and advantages apart", kind=bool),
+    "c51": Setting(
+        "learn distributions of returns", ANY, metavar=("LOW", "HIGH"), kind=tuple[float, float]
+    ),
+    "memory": Setting("remember earlier observations", kind=Literal["lstm", "mqn", "rmqn"]),
+    "prioritized": Setting("replay steps with large TD errors more often", kind=bool),
+    "hindsight": Setting("replay episodes with goals that they did achieve", kind=bool),
+    "demonstrations": Setting("to learn from, as `asyncrl play` records them", metavar="FILE"),
 }
 GROUPS = {
     "how long": LENGTH,
@@ -130,15 +90,20 @@ GROUPS = {
     "the agent": AGENT,
     "for dqn": DQN,
 }
-FLAGS = {name: option for group in GROUPS.values() for name, option in group.items()}
+FLAGS = {name: declaration for group in GROUPS.values() for name, declaration in group.items()}
 TABLES = ("agent", "env_args")
-CHECKS: dict[str, Check] = {
-    "algorithm": choice(*ALGORITHMS),
-    "env": text,
-    "env_path": text,
-    "python_only": several(text),
-    **{name: option.check for name, option in FLAGS.items()},
+KEYS = {
+    "algorithm": Setting("the agent", metavar="ALGO", flag="", kind=Algorithm),
+    "env": Setting("a Gymnasium id, an Atari game, or module:factory for your own", flag=""),
+    "env_path": Setting("where the env's module is looked for", flag=None),
+    "python_only": Setting("the settings that were objects", flag=None, kind=Sequence[str]),
+    "hidden_env_args": Setting("those that held a credential", flag=None, kind=Sequence[str]),
+    **FLAGS,
 }
+
+
+def checked_value(name: str, value: Any) -> Any:
+    return KEYS[name].check(name, value)
 
 
 # Stable-Baselines3's names, for which the nearest spelling is often another setting.

@@ -2,11 +2,11 @@
 
 import argparse
 import dataclasses
-import difflib
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NoReturn, Self
 
+from asyncrl.config.options import did_you_mean
 from asyncrl.config.run import RunConfig
 from asyncrl.config.settings import Setting, declared
 
@@ -91,9 +91,8 @@ class ScriptFlags(RunConfig):
         args, unknown = parser.parse_known_args()
         if unknown:
             known = [f"--{name.replace('_', '-')}" for name in flags]
-            near = difflib.get_close_matches(word := unknown[0].partition("=")[0], known, 1, 0.8)
-            advice = f" Did you mean {near[0]}?" if near else ""
-            parser.error(f"unrecognized arguments: {word}.{advice}")
+            advice = did_you_mean(word := unknown[0].partition("=")[0], known, "")
+            parser.error(f"unrecognized arguments: {word}. {advice}".strip())
         return {name: value for name, value in vars(args).items() if value is not None}
 
     @classmethod

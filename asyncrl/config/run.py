@@ -4,9 +4,7 @@ import dataclasses
 import math
 import multiprocessing
 import sys
-import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 from asyncrl.checks import MAX_ACTORS, MAX_WORKERS, check_length
 from asyncrl.config.settings import ANY, declared, setting
@@ -135,16 +133,3 @@ class RunConfig:
     def is_success(self, score: float) -> bool:
         target = self.successful_score
         return target is not None and math.isfinite(score) and score >= target
-
-
-def documents_settings(*left_out: str) -> Any:
-    """A decorator that lists the settings at the end of a docstring, for `help`."""
-
-    def document(function: Any) -> Any:
-        found = declared(RunConfig).items()
-        lines = [f"{name}: {x.describe()}." for name, x in found if name not in left_out]
-        listed = textwrap.indent("\n".join(lines), " " * 8)
-        function.__doc__ = f"{function.__doc__}\n    Keyword Args:\n{listed}\n"
-        return function
-
-    return document

@@ -1,16 +1,20 @@
 """Declare a setting once, as a field of a dataclass: its type, default, help and range."""
 
 import dataclasses
+import inspect
 import math
 import os
 import re
 import types
 import typing
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
 
 from asyncrl.checks import one_of, real_number, whole_number
 from asyncrl.typed import convert, read_value
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+ANY = -math.inf  # As the lowest of a float.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +70,7 @@ class Setting:
             choices = typing.get_args(kind)
             usual = value.lower().replace("_", "-") if isinstance(value, str) else None
             return one_of(name, usual if usual in choices else value, *choices)
-        return _check_text(name, value) if kind is str else convert(name, value, kind)
-
-
-ANY = -math.inf  # As the lowest of a float.
+        return check_text(name, value) if kind is str else convert(name, value, kind)
 
 
 def setting(default: Any, help: str, *bounds: float, **details: Any) -> Any:
@@ -97,7 +98,18 @@ def declared(cls: type) -> dict[str, Setting]:
     return found
 
 
-def _check_text(name: str, value: Any) -> str:
+def documents(settings: Mapping[str, Setting], *left_out: str) -> Callable[[_Function], _Function]:
+    """A decorator that lists a function's keywords at the end of its docstring, for `help`."""
+
+    def document(function: _Function) -> _Function:
+        lines = [f"    {k}: {x.describe()}." for k, x in settings.items() if k not in left_out]
+        function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Keyword Args:", *lines])
+        return function
+
+    return document
+
+
+def check_text(name: str, value: Any) -> str:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, str) or not value.strip():
         raise ValueError(f"{name} is {value!r}; give some text, in quotes.")

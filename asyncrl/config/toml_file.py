@@ -8,7 +8,8 @@ from typing import Any
 
 import tomli_w
 
-from asyncrl.config.options import CHECKS, TABLES, did_you_mean, text
+from asyncrl.config.options import KEYS, TABLES, checked_value, did_you_mean
+from asyncrl.config.settings import check_text
 from asyncrl.typed import read_value
 
 FORMAT = 2
@@ -58,8 +59,8 @@ def checked(fields: Mapping[str, Any]) -> Config:
                 raise ValueError(f"{key} is {value!r}; make it a table, under a line [{key}].")
             table = _with_underscores(value).items()
             config[key] = {k: _decoded(k, x) if version > 1 else x for k, x in table}
-        elif key in CHECKS:
-            config[key] = CHECKS[key](key, value)
+        elif key in KEYS:
+            config[key] = checked_value(key, value)
         else:
             raise ValueError(_explain_unknown(key, value))
     for key in config.keys() & config.get("agent", {}).keys() - set(TABLES):
@@ -67,7 +68,7 @@ def checked(fields: Mapping[str, Any]) -> Config:
     if version == 1 and config.get("mode") == "in-process":  # It recorded these, and used neither.
         config = {k: x for k, x in config.items() if k not in ("workers", "envs_per_worker")}
     if isinstance(path := config.get("agent", {}).get("demonstrations"), str):
-        text("demonstrations", path)
+        check_text("demonstrations", path)
     return config | ({"format": version} if version < FORMAT else {})
 
 
@@ -75,7 +76,7 @@ def _explain_unknown(key: str, value: Any) -> str:
     if isinstance(value, Mapping):
         advice = did_you_mean(key, TABLES, "Put its keys at the top, or under [agent].")
         return f"There is no table {key!r}. {advice}"
-    advice = did_you_mean(key, [*CHECKS, *TABLES], "See asyncrl train --help.")
+    advice = did_you_mean(key, [*KEYS, *TABLES], "See asyncrl train --help.")
     return f"There is no setting {key!r}. {advice} The agent's other settings go under [agent]."
 
 
@@ -84,7 +85,8 @@ def merged(below: Config, above: Config) -> Config:
     for name in above.keys() - above.get("agent", {}).keys():  # A flag beats the agent's table.
         if name not in TABLES:
             tables["agent"].pop(name, None)
-    return below | above | tables
+    hidden = [x for x in below.get("hidden_env_args", ()) if x not in above.get("env_args", {})]
+    return below | above | tables | {"hidden_env_args": hidden}
 
 
 def encode_config(config: Config) -> bytes:
@@ -114,7 +116,7 @@ def _survives(value: Any) -> bool:
 def _decoded(name: str, value: Any) -> Any:
     if not (isinstance(value, dict) and value.keys() == {_LITERAL}):
         return value
-    if (literal := read_value(words := text(name, value[_LITERAL]))) == words:
+    if (literal := read_value(words := check_text(name, value[_LITERAL]))) == words:
         raise ValueError(f"{name} is {value!r}; give a Python literal, such as None or (1, 2).")
     return literal
 

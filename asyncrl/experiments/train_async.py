@@ -10,7 +10,8 @@ from asyncrl.agents import DQN, Agent
 from asyncrl.agents.dqn_progress import LearnerPlan
 from asyncrl.callbacks import Callback
 from asyncrl.checks import MAX_WORKERS
-from asyncrl.config.run import documents_settings
+from asyncrl.config.run import RunConfig
+from asyncrl.config.settings import declared, documents
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.launch import launch, make_config
 from asyncrl.experiments.shared.signals import pass_on
@@ -19,7 +20,7 @@ from asyncrl.storage.folders import PathLike
 from asyncrl.utils import available_cores
 
 
-@documents_settings()
+@documents(declared(RunConfig))
 def train_agent_async(
     outdir: PathLike,
     processes: int | None = None,

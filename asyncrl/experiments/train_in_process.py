@@ -6,7 +6,8 @@ from typing import Any
 
 from asyncrl.agents import Agent
 from asyncrl.callbacks import Callback
-from asyncrl.config.run import FOR_WORKERS, documents_settings
+from asyncrl.config.run import FOR_WORKERS, RunConfig
+from asyncrl.config.settings import declared, documents
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.launch import launch, make_config
 from asyncrl.experiments.shared.signals import pass_on
@@ -14,7 +15,7 @@ from asyncrl.experiments.supervisor.in_process import InProcess
 from asyncrl.storage.folders import PathLike
 
 
-@documents_settings(*FOR_WORKERS, "max_episode_len")
+@documents(declared(RunConfig), *FOR_WORKERS, "max_episode_len")
 def train_agent_with_evaluation(
     agent: Agent,
     env: Any,

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, Self
 from asyncrl import trust
 from asyncrl.callbacks import Callback, Run
 from asyncrl.config.toml_file import RUN_FILE, Config, encode_config
+from asyncrl.credentials import HIDDEN
 from asyncrl.errors import MisfitError
 from asyncrl.experiments.store.run_folder import holds_run
 from asyncrl.learner import training
 from asyncrl.learner.envs import EnvMaker
 from asyncrl.learner.migration import upgraded
 from asyncrl.learner.policy_file import PolicyFile, Spaces, read_policy
-from asyncrl.learner.stored_settings import find_run, gathered, plain
+from asyncrl.learner.stored_settings import find_run, gathered, plain, with_credentials
 from asyncrl.normalized import gathers_statistics
 from asyncrl.observations import numeric_part
 from asyncrl.presets import recipes
@@ -82,12 +83,19 @@ class Experiment:
         self._adopt_env(maker)
 
     @classmethod
-    def load(cls, path: Path, env: Any = None, changes: Mapping[str, Any] | None = None) -> Self:
+    def load(
+        cls,
+        path: Path,
+        env: Any = None,
+        changes: Mapping[str, Any] | None = None,
+        env_args: Mapping[str, Any] | None = None,
+    ) -> Self:
         """From a policy file, a save, or the best weights of a run."""
         if not path.is_dir():
             policy = read_policy(path)
             source = Source(path, policy.weights, policy)
-            loaded = cls(policy.config, env, source, changes, to_train=False)
+            config = with_credentials(policy.config, env_args or {})
+            loaded = cls(config, env, source, changes, to_train=False)
             loaded.take_weights(policy.weights, path)
             loaded.agent.found_deterministic = policy.deterministic
             loaded.agent.metadata.update(policy.metadata)
@@ -95,7 +103,7 @@ class Experiment:
         folder, config = find_run(path)
         if folder == path and not (numbered_saves(folder) or any(folder.glob("*/model.pt"))):
             raise ValueError(f"The run in {folder} has no save yet; wait for one, or resume it.")
-        save = find_saved_agent(path)
+        save, config = find_saved_agent(path), with_credentials(config, env_args or {})
         loaded = cls(config, env, Source(folder, read_weights(save)), changes, to_train=False)
         rate = loaded.agent.optimizer.defaults["lr"]
         try:
@@ -113,7 +121,7 @@ class Experiment:
     def to_policy(self) -> PolicyFile:
         config, agent = plain(self.config), self.agent
         kept = {k: x for k, x in config["agent"].items() if k not in _ONLY_FOR_TRAINING}
-        names = ("algorithm", "env", "env_args", "max_episode_len", "seed")
+        names = ("algorithm", "env", "env_args", "hidden_env_args", "max_episode_len", "seed")
         config = {name: config[name] for name in names if name in config} | {"agent": kept}
         state = agent.model.state_dict(), agent.found_deterministic, agent.metadata
         return PolicyFile(config, self.spaces, self.is_atari, *state)
@@ -224,6 +232,12 @@ class Experiment:
         is_stored = "env" in config and (env is None or env == config["env"])
         if "env" in config and not is_stored:
             config.pop("env_args", None)
+            config.pop("hidden_env_args", None)
+        for name in config.get("hidden_env_args", ()):
+            raise ValueError(
+                f"The env's {name} is a credential, so it was not saved. Give it again: "
+                f"--env-arg {name}={HIDDEN} in a command, or env_args to Learner.load."
+            )
         arguments = config.get("env_args", {})
         folder = config.get("env_path") if is_stored else None
         if self._source and env is None:

@@ -13,7 +13,8 @@ from typing import Any, NoReturn, Self
 from asyncrl import experiments
 from asyncrl.callbacks import Callback, History
 from asyncrl.checks import whole_number
-from asyncrl.config.options import CHECKS, RUNNING
+from asyncrl.config.options import RUNNING, checked_value, did_you_mean
+from asyncrl.config.settings import documents
 from asyncrl.config.toml_file import RUN_FILE
 from asyncrl.learner.experiment import Experiment
 from asyncrl.learner.export import export_policy
@@ -58,7 +59,7 @@ class Learner:
         for name in settings.keys() & {"steps", *RUNNING}:
             raise ValueError(f"{name} is for training; pass it to learn.")
         own = {"algorithm": algorithm, "seed": seed, "max_episode_len": max_episode_len}
-        config = {name: CHECKS[name](name, x) for name, x in own.items() if x is not None}
+        config = {name: checked_value(name, x) for name, x in own.items() if x is not None}
         config |= {"env_args": dict(env_args or {}), "agent": settings}
         self._adopt(Experiment(config, env), outdir)
 
@@ -80,23 +81,15 @@ class Learner:
             self._removal = weakref.finalize(self, _remove, self._outdir, os.getpid())
         return self._outdir
 
+    @documents(RUNNING)
     def learn(
         self,
         steps: int,
         callbacks: Sequence[Callback] | None = (),
         *,
         hooks: Sequence[Callable[[Any, Any, int], None]] = (),
-        workers: int | None = None,
-        envs_per_worker: int | None = None,
-        ray: str | None = None,
-        mode: str | None = None,
-        eval_interval: int | None = None,
-        eval_seconds: float | None = None,
-        eval_episodes: int | None = None,
-        checkpoint_seconds: float | None = None,
-        max_restarts: int | None = None,
-        tensorboard: bool | None = None,
         verbose: bool = True,
+        **settings: Any,
     ) -> History:
         """Train for this many more steps. A later call goes on from the run's last save.
 
@@ -106,8 +99,10 @@ class Learner:
             hooks: Called in the workers as (env, agent, step).
             verbose: Show progress, if logging is not set up.
         """
-        given = {name: x for name, x in locals().items() if name in RUNNING and x is not None}
-        options = {name: CHECKS[name](name, value) for name, value in given.items()}
+        for name in settings.keys() - RUNNING.keys():
+            advice = did_you_mean(name, RUNNING, f"It takes {', '.join(RUNNING)}.")
+            raise TypeError(f"learn has no keyword {name}. {advice}")
+        options = {name: checked_value(name, x) for name, x in settings.items() if x is not None}
         experiment, history = self._experiment, History()
         if experiment.folder:  # Another learner, or the command, may have taken it further.
             experiment.go_on_with(experiment.folder)
@@ -164,7 +159,13 @@ class Learner:
 
     @classmethod
     def load(
-        cls, path: PathLike, env: Any = None, *, outdir: PathLike | None = None, **settings: Any
+        cls,
+        path: PathLike,
+        env: Any = None,
+        *,
+        outdir: PathLike | None = None,
+        env_args: Mapping[str, Any] | None = None,
+        **settings: Any,
     ) -> Self:
         """Read a policy file, which needs no env. Or take the best weights of a run's folder.
 
@@ -173,10 +174,11 @@ class Learner:
         Args:
             env: For `learn` and `evaluate`. None: the one that the settings name. If that is
                 code which you have never named yourself, it is refused until you name it here.
+            env_args: Those of the env's arguments that are credentials, which are never saved.
             settings: Changes to the agent's. To go on with a run, give again any that were objects.
         """
         learner, source = cls.__new__(cls), Path(path).expanduser()
-        experiment = Experiment.load(source, env, settings)
+        experiment = Experiment.load(source, env, settings, env_args)
         if outdir is None and (source / RUN_FILE).is_file():
             experiment.go_on_with(outdir := source)
         learner._adopt(experiment, outdir)

@@ -1,14 +1,17 @@
 """A learner's settings, on their way to a file and back."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from asyncrl.config.options import AGENT, DQN
-from asyncrl.config.toml_file import RUN_FILE, Config, read_config
+from asyncrl.config.toml_file import RUN_FILE, Config, merged, read_config
+from asyncrl.credentials import hide, secrets_in
 from asyncrl.typed import is_plain
 
 
 def plain(whole: Config) -> Config:
-    """What a file can hold. `python_only` names the rest."""
+    """What a file can hold. `python_only` and `hidden_env_args` name the rest."""
     config = {"env_args": {}, **whole}
     left_out = [name for name in ("env", "env_args") if not is_plain(config.get(name, ""))]
     left_out += ["env"] * (left_out == ["env_args"])
@@ -17,7 +20,22 @@ def plain(whole: Config) -> Config:
     agent = {k: list(x) if isinstance(x, tuple) else x for k, x in settings.items()}
     names = sorted({*left_out, *objects, *config.pop("python_only", ())})
     kept = {k: x for k, x in config.items() if k not in left_out and x is not None}
+    if secret := [k for k, x in kept.get("env_args", {}).items() if secrets_in(x, k)]:
+        kept["env_args"] = kept["env_args"] | hide({k: kept["env_args"][k] for k in secret})
+    if hidden := sorted({*secret, *kept.pop("hidden_env_args", ())}):
+        kept["hidden_env_args"] = hidden
     return kept | {"agent": agent} | ({"python_only": names} if names else {})
+
+
+def with_credentials(config: Config, env_args: Mapping[str, Any]) -> Config:
+    """With those of the env's arguments that a file does not record."""
+    for name in env_args.keys() - set(config.get("hidden_env_args", ())):
+        if not secrets_in(config.get("env_args", {}).get(name), name):
+            raise ValueError(
+                f"{name} is no credential of this run's env, and a run keeps its other arguments. "
+                "To change one, train a new run with --load RUN."
+            )
+    return merged(config, {"env_args": env_args})
 
 
 def gathered(config: Config) -> Config:

@@ -6,6 +6,8 @@ from typing import Any
 from asyncrl import experiments
 from asyncrl.callbacks import Budget, Callback, EarlyStopping
 from asyncrl.checks import MAX_WORKERS
+from asyncrl.config.options import RUNNING, SPELLINGS
+from asyncrl.config.run import FOR_WORKERS
 from asyncrl.config.toml_file import Config
 from asyncrl.learner.envs import EnvMaker
 from asyncrl.utils import available_cores
@@ -26,7 +28,7 @@ def moved(config: Config, changes: Config) -> Config:
     elif changes.get("workers", config.get("workers")) != config.get("workers"):
         stale = {"envs_per_worker"}
     if changes.get("mode") == "in-process":
-        stale = set(_IN_PROCESS)
+        stale = {SPELLINGS.get(name, name) for name in FOR_WORKERS} - {"ray"}
     return {name: x for name, x in config.items() if name not in stale} | changes
 
 
@@ -51,37 +53,25 @@ def completed(config: Config, is_atari: bool) -> Config:
 
 
 def train(config: Config, make_env: EnvMaker, hooks: list[Any], **options: Any) -> None:
-    options |= {
-        "callbacks": [*options["callbacks"], *_stoppers(config)],
-        "steps": config["steps"],
-        # Never recorded, since a run that is extended needs a longer one.
-        "eval_interval": config.get("eval_interval") or _round_tenth(config["steps"]),
-        "eval_seconds": config.get("eval_seconds"),
-        "eval_n_steps": None,
-        "eval_n_episodes": config["eval_episodes"],
-        "checkpoint_seconds": config.get("checkpoint_seconds", 300),
-        "use_tensorboard": config.get("tensorboard", False),
-    }
-    ray = None if config.get("ray", OFF) == OFF else config["ray"]
-    if ray and config["mode"] != "async":
-        raise ValueError(
-            f"mode is {config['mode']!r}, which is for one machine; leave it or ray out."
-        )
-    if config["mode"] == "in-process":
+    fields = {spelling: name for name, spelling in SPELLINGS.items()}
+    settings = {fields.get(k, k): config[k] for k in ["steps", *RUNNING] if k in config}
+    mode = settings.pop("mode")
+    # Never recorded, since a run that is extended needs a longer one.
+    settings.setdefault("eval_interval", _round_tenth(config["steps"]))
+    if settings.get("ray") == OFF:
+        del settings["ray"]
+    if "ray" in settings and mode != "async":
+        raise ValueError(f"mode is {mode!r}, which is for one machine; leave it or ray out.")
+    options |= {"callbacks": [*options["callbacks"], *_stoppers(config)], "eval_n_steps": None}
+    if mode == "in-process":
+        for name in _IN_PROCESS:
+            settings.pop(fields.get(name, name), None)
         with make_env() as env, make_env(test=True) as eval_env:
-            envs = {"env": env, "eval_env": eval_env}
-            experiments.train_agent_with_evaluation(step_hooks=hooks, **envs, **options)
-        return
-    experiments.train_agent_async(
-        processes=config.get("workers"),
-        ray=ray,
-        make_env=make_env,
-        global_step_hooks=hooks,
-        envs_per_worker=config["envs_per_worker"],
-        synchronous=config["mode"] == "sync",
-        max_restarts=config.get("max_restarts"),
-        **options,
-    )
+            options |= {"env": env, "eval_env": eval_env, "step_hooks": hooks}
+            experiments.train_agent_with_evaluation(**options, **settings)
+    else:
+        options |= {"make_env": make_env, "global_step_hooks": hooks, "synchronous": mode == "sync"}
+        experiments.train_agent_async(**options, **settings)
 
 
 def _stoppers(config: Config) -> list[Callback]:

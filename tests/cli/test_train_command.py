@@ -152,7 +152,7 @@ def test_a_config_of_format_1_trains(cli, fixtures):
         ("env = CartPole", "not TOML"),
         ("eval-interval = 1\neval_interval = 2", "one setting"),
         ("format = 3", "upgrade asyncrl"),
-        ('normalize = "no"', "true or false"),
+        ('normalize = "perhaps"', "true or false"),
         ("hidden_sizes = 64", "such as [64]"),
         ("[agent]\ntmax = 3", "Did you mean t_max?"),
         pytest.param("#" * 2**21, "over 1 MB", id="large"),

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from toys import make_agent, train
 
+from asyncrl import Learner
+from asyncrl.__main__ import main
 from asyncrl.experiments import prepare_output_dir
 
 SECRET = "hunter2Xy"
@@ -92,4 +94,30 @@ def test_saves_uploads_and_the_log_hold_no_credential(tmp_path, caplog):
     assert leaks(tmp_path / "run") == ["command.txt"]
     assert not leaks(tmp_path / "store")
     assert "--steps 5" in caplog.text
+    assert SECRET not in caplog.text
+
+
+@pytest.mark.parametrize("argument", [f"token={SECRET}", f"server={URLS[0]}"])
+def test_an_envs_credential_is_never_saved_and_is_given_again(
+    tmp_path, monkeypatch, caplog, argument
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    name, value = argument.split("=")
+    Path(f"env_with_{name}.py").write_text(
+        f"import toys\ndef make({name}, walls):\n"
+        f"    assert ({name}, walls) == ({value!r}, '***')\n    return toys.Cue()"
+    )
+    caplog.set_level("INFO")
+    flags = f"--env-arg {argument} --env-arg walls=*** --steps 20 --mode in-process --outdir run"
+    main(["train", "a3c", f"env_with_{name}:make", *flags.split()])
+    assert not leaks("run")
+    for command in (["resume", "run", "--steps", "40"], ["eval", "run"]):
+        with pytest.raises(SystemExit, match=f"Give it again: --env-arg {name}="):
+            main(command)
+        main([*command, "--env-arg", argument])
+    Learner.load("run", env_args={name: value}).save("run/policy.safetensors")
+    with pytest.raises(ValueError, match="Give it again"):
+        Learner.load("run/policy.safetensors").evaluate(1)
+    assert not leaks("run")
     assert SECRET not in caplog.text
