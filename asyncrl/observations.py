@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from asyncrl.errors import MisfitError
 NUMERIC = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 Path = tuple[Any, ...]  # The keys and indices that lead to one field.
 Reader = Callable[[Any], Any]
+_FEW = 64  # For so few numbers, Python is quicker than NumPy.
 _REMEDY = "Make the two agree."
 
 
@@ -135,10 +137,16 @@ def _array_reader(space: Any, path: Path) -> Reader:
 def _choices_reader(space: Any, path: Path) -> Reader:
     read_array, first = _array_reader(space, path), getattr(space, "start", 0)
     last = first + (getattr(space, "nvec", 2) - 1)
+    ends = (np.broadcast_to(x, space.shape).ravel().tolist() for x in (first, last))
+    ranges = [range(low, high + 1) for low, high in zip(*ends, strict=True)]
 
     def read(value: Any) -> Any:
         array = read_array(value)
-        if np.count_nonzero((array < first) | (array > last)):
+        if len(ranges) <= _FEW:
+            is_within = all(map(operator.contains, ranges, array.ravel().tolist()))
+        else:
+            is_within = not np.count_nonzero((array < first) | (array > last))
+        if not is_within:
             raise _misfit(f"is {_show(array)}", space, path)
         return array
 

@@ -61,7 +61,7 @@ def random_space(rng, depth=0):
         spaces.Box(0, 1, shape, bool),
         spaces.Discrete(5, start=rng.choice([0, -2, 3])),
         spaces.MultiDiscrete([2, 4], start=[rng.choice([0, 1]), 0]),
-        spaces.MultiBinary(3),
+        spaces.MultiBinary(rng.choice([3, 100])),
     ]
     if depth == 2 or rng.random() < 0.4:
         return rng.choice(leaves)
