@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (HERE / "asyncrl/__init__.py").read_text())
 
-# Lower bounds. scripts/constraints.txt has the versions that are tested.
+# docs/architecture.md says how these lower bounds are tested.
 setup(
     name="asyncrl",
     version=VERSION,
@@ -20,19 +20,19 @@ setup(
     python_requires=">=3.11",
     install_requires=[
         "ale-py>=0.12",
-        "cloudpickle>=3",
-        "filelock>=4",
-        "gymnasium>=1.2",
-        "numba>=0.68",
-        "numpy>=2",
-        "opencv-python-headless>=4.10",
+        "cloudpickle>=2.2.1",
+        "filelock>=3.12",
+        "gymnasium>=1.1",
+        "numba>=0.59.1",
+        "numpy>=1.26.4",
+        "opencv-python-headless>=4.8.1.78",
         "platformdirs>=4",
         "pydantic>=2.7",
         "rich>=13",
         "safetensors>=0.4",
-        "threadpoolctl>=3.5",
+        "threadpoolctl>=3.1",
         "tomli-w>=1",
-        "torch>=2.13",
+        "torch>=2.6",
     ],
     extras_require={
         "minari": ["minari[hdf5]>=0.5", "pillow>=10"],

@@ -200,7 +200,7 @@ def test_a_bad_policy_file_is_named(tmp_path, fixtures):
     path.write_bytes((fixtures / "policy-format-1.safetensors").read_bytes()[:-9])
     with pytest.raises(ValueError, match="bad: it is damaged"):
         Learner.load(path)
-    safetensors.torch.save_file({}, path, {"asyncrl": json.dumps({"format": 3})})
+    safetensors.torch.save_file({"x": torch.ones(1)}, path, {"asyncrl": json.dumps({"format": 3})})
     with pytest.raises(ValueError, match="upgrade asyncrl"):
         Learner.load(path)
 

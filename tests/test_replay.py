@@ -112,7 +112,7 @@ def test_a_full_buffer_is_replayed_though_whole_episodes_leave_it_short():
 
 @pytest.mark.parametrize(
     ("show", "space"),
-    [(tuple, gym.spaces.Sequence(gym.spaces.Discrete(2))), (lambda x: [*x, None], None)],
+    [(tuple, gym.spaces.Sequence(gym.spaces.Discrete(2))), (lambda x: [*x, None], gym.Space())],
 )
 def test_observations_that_replay_cannot_store_are_refused_at_the_start(tmp_path, show, space):
     def make_env(*_):

@@ -36,7 +36,7 @@ def export_policy(agent: Any, observations: Any, actions: Any, with_mask: bool) 
             inputs["state"] = torch.zeros(_ROWS, 2, layer.hidden_size)
     if with_mask:
         inputs["action_mask"] = torch.ones(_ROWS, spaces.flatdim(actions), dtype=torch.bool)
-    batch = torch.export.Dim("batch")
+    batch = torch.export.Dim("batch", max=2**31)  # Torch 2.6 needs a limit.
     shapes = map_leaves(lambda _: {0: batch}, inputs)
     obs = inputs.pop("obs")
     return torch.export.export(policy, (obs,), inputs, dynamic_shapes=shapes, strict=False)

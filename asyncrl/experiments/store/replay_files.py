@@ -148,7 +148,10 @@ class ReplayJournal:
 
 
 def check_storable(obs: Any, space: Any) -> None:
-    has_fixed_size = getattr(space, "is_np_flattenable", True)
+    try:
+        has_fixed_size = getattr(space, "is_np_flattenable", True)
+    except NotImplementedError:  # A package's own kind of space, such as MiniGrid's mission.
+        has_fixed_size = False
     if not has_fixed_size or not _is_plain(obs):
         raise MisfitError(
             f"Replay cannot store observations of {space}: it takes arrays of one size, in plain "
