@@ -35,6 +35,7 @@ setup(
         "torch>=2.6",
     ],
     extras_require={
+        "docs": ["mkdocs>=1.6,<2", "mkdocstrings[python]>=1", "pygments>=2.18"],
         "minari": ["minari[hdf5]>=0.5", "pillow>=10"],
         "mujoco": ["gymnasium[mujoco]"],
         "pettingzoo": ["pettingzoo>=1.25"],

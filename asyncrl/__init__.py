@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from asyncrl import (
         agents,
         callbacks,
+        config,
         experiments,
         explorers,
         initializers,
@@ -30,6 +31,7 @@ __all__ = [
     "WorkerError",
     "agents",
     "callbacks",
+    "config",
     "experiments",
     "explorers",
     "initializers",

@@ -14,6 +14,8 @@ _TRAINER_KEYS = ("action_mask", "game_score", "life_lost", "needs_reset")
 
 
 class CastObservationToFloat32(Wrapper):
+    """Cast each observation to float32. A Box observation space gets that dtype too."""
+
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         if isinstance(space := env.observation_space, gym.spaces.Box):
