@@ -15,7 +15,7 @@ torch.set_num_threads(1)  # The tensors are small, and idle threads spin.
 def pytest_xdist_setupnodes():
     """Compile once, before the tests' processes start: Numba's cache has no lock."""
     for agent in (make_agent(), make_acer(), make_dqn()):
-        agent._warm_up(synchronous=True)
+        agent.warm_up(synchronous=True)
 
 
 @pytest.fixture(autouse=True)

@@ -69,13 +69,13 @@ QUICK["one-step-sarsa"] = QUICK["n-step-q"] = QUICK["one-step-q"]
 def outcome(algorithm, env_class, settings):
     """What an agent does and reports in a short run from a fixed seed."""
     agent, env = Learner(algorithm, env_class, **settings).agent, env_class()
-    agent._enter_worker(0, 0)  # As the trainer does, which seeds an explorer.
+    agent.enter_worker(0, 0)  # As the trainer does, which seeds an explorer.
     actions = []
     for number in range(10):
         obs, done = env.reset(seed=number)[0], False
         with agent.eval_mode() if number >= 8 else torch.enable_grad():
             while not done:
-                agent._global_step += 1
+                agent.run_step += 1
                 actions.append(np.ravel(action := agent.act(obs)).tolist())
                 obs, reward, done, *_ = env.step(action)
                 agent.observe(obs, reward, done, False)

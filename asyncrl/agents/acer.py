@@ -54,7 +54,8 @@ class ACER(RolloutAgent):
         *("disable_online_update", "n_times_replay", "replay_start_size", "use_Q_opc"),
         *("normalize_loss_by_steps", "act_deterministically"),
     )
-    _model_copies = ("shared_average_model",)
+    model_copies = ("shared_average_model",)
+    can_act_remotely = True
     _averages: ClassVar = {**RolloutAgent._averages, "average_kl": "kl"}
     _loss_class = AcerLoss
     _keeps_observations = True
@@ -125,13 +126,13 @@ class ACER(RolloutAgent):
         if self._outbox is not None:
             self._outbox.send(self._packed(rollout, behaviour, reset))
         elif is_sound:
-            self._learn_and_replay(rollout, behaviour, reset, self._env_index)
+            self._learn_and_replay(rollout, behaviour, reset, self.env_index)
         else:
             self._note_update(self._blame(rollout, "model output"))
-            self._stop_episode(self._env_index)
+            self._stop_episode(self.env_index)
         return is_sound
 
-    def _absorb(self, rollout: Rollout) -> int:
+    def absorb_rollout(self, rollout: Rollout) -> int:
         """As a learner. The rollout's policy lags, so it is corrected as a replayed one is."""
         steps, is_sound = rollout.steps, self._admit(rollout)
         if not (is_sound and rollout.goes_on):
@@ -191,8 +192,8 @@ class ACER(RolloutAgent):
             use_q_opc=bool(self.use_Q_opc),
         )
 
-    def _apply_gradient_sum(self) -> None:
-        super()._apply_gradient_sum()
+    def apply_gradient_sum(self) -> None:
+        super().apply_gradient_sum()
         networks = self._current_networks()
         networks.follower.follow(networks.main, self.trust_region_alpha)
 
@@ -211,14 +212,14 @@ class ACER(RolloutAgent):
                 f"{buffer.capacity} steps, so replay would never start. Lower it."
             )
 
-    def _replay(self) -> EpisodicReplayBuffer | None:
+    def own_replay(self) -> EpisodicReplayBuffer | None:
         return self.replay_buffer
 
-    def _as_remote_actor(self) -> Self:
-        twin = super()._as_remote_actor()
+    def make_remote_actor(self) -> Self:
+        twin = super().make_remote_actor()
         twin.replay_buffer = None
         return twin
 
-    def _forget_rollout(self) -> None:
-        super()._forget_rollout()
+    def forget_rollout(self) -> None:
+        super().forget_rollout()
         self._behaviour = []

@@ -11,11 +11,12 @@ import gymnasium as gym
 import torch
 
 import asyncrl
+from asyncrl.agents.actor_learner import ActorLearner
 from asyncrl.agents.state import load_parts, share_part
-from asyncrl.agents.statistics import Figures
+from asyncrl.agents.statistics import Statistics
 from asyncrl.memory.flat import Moves
+from asyncrl.network.gradient_sum import GradientSum
 from asyncrl.replay_buffers import EpisodicReplayBuffer
-from asyncrl.replay_buffers.rollout import Outbox
 from asyncrl.storage import saved_agent
 from asyncrl.storage.folders import PathLike, replace_files
 
@@ -32,11 +33,12 @@ class LastStep(NamedTuple):
     reset: bool
 
 
-class Agent(abc.ABC):
+class Agent(ActorLearner, abc.ABC):
     """What the trainer needs of an agent.
 
     A subclass implements `act` and `observe`, and names its state. Sharing, saving,
-    loading and evaluation snapshots all follow from the names.
+    loading and evaluation snapshots all follow from the names. The trainer's other methods
+    have defaults, and it never asks what class an agent is.
 
     Attributes:
         saved_attributes: Names of the modules and optimizers that make up the state.
@@ -44,6 +46,7 @@ class Agent(abc.ABC):
             a hook that changes a numeric one changes it for every worker.
         training: False inside `eval_mode`.
         process_idx: The worker that this copy runs in.
+        last_step: In a step hook: the step's `action`, `reward`, `done` and `reset`.
         metadata: Any JSON-like facts to record with each save, such as the game.
         act_deterministically: Whether evaluation takes the likeliest action. None: it tries
             both ways, and notes the better in `found_deterministic`, which is saved.
@@ -59,17 +62,16 @@ class Agent(abc.ABC):
     found_deterministic: bool | None = None
     defaulted: Mapping[str, Any] = {}
     overridden: frozenset[str] = frozenset()
-    _model_copies: tuple[str, ...] = ()  # Saved attributes that start as copies of `model`.
-    _optional_parts: tuple[str, ...] = ()  # Those that a save may lack.
-    _global_step = _env_index = 0  # Set by the trainer before each act.
-    _last_step: tuple[Any, float, bool, bool] | None = None  # Set by the trainer, for hooks.
-    _outbox: Outbox | None = None  # Set in an actor that sends its rollouts to a learner.
-    _figures = Figures()  # The trainer gives each worker's agent its own.
-    _figure_names: tuple[str, ...] = ()  # What the agent adds to them.
+    last_step: LastStep | None = None
+    model_copies: tuple[str, ...] = ()  # Saved attributes that start as copies of `model`.
+    optional_parts: tuple[str, ...] = ()  # Those that a save may lack.
+    run_step = env_index = 0  # Set by the trainer before each act.
+    sampled_statistics = Statistics()  # The trainer gives each worker's agent its own.
+    progress_columns: tuple[str, ...] = ()  # The names that the agent adds to them.
     _moves = Moves.TO_SHARED
     updates_made = updates_dropped = _dropped_in_a_row = 0  # In this process.
     last_problem: str | None = None  # What was not finite in the last update that was dropped.
-    _network_spec: Mapping[str, Any] | None = None  # Set where asyncrl builds the network.
+    network_spec: Mapping[str, Any] | None = None  # Set where asyncrl builds the network.
 
     @abc.abstractmethod
     def act(self, obs: Any, info: Mapping[str, Any] | None = None) -> Any:
@@ -101,20 +103,10 @@ class Agent(abc.ABC):
             return self.found_deterministic is not False
         return self.act_deterministically
 
-    @property
-    def last_step(self) -> LastStep | None:
-        """In a step hook: the `action`, `reward`, `done` and `reset` of the step just taken."""
-        taken = None if self._last_step is None else LastStep(*self._last_step)
-        return vars(self).get("last_step", taken)
-
-    @last_step.setter
-    def last_step(self, value: Any) -> None:
-        vars(self)["last_step"] = value  # A subclass may have its own use for the name.
-
     @contextlib.contextmanager
     def eval_mode(self) -> Iterator[None]:
         """Act without learning, with every module in torch's evaluation mode."""
-        roots = [part for part in self._parts().values() if isinstance(part, torch.nn.Module)]
+        roots = [part for part in self.saved_parts().values() if isinstance(part, torch.nn.Module)]
         modes = [(module, module.training) for root in roots for module in root.modules()]
         was_training, self.training = self.training, False
         for root in roots:
@@ -128,9 +120,9 @@ class Agent(abc.ABC):
 
     def save(self, dirname: PathLike) -> None:
         """Write `<name>.pt` for each saved attribute, and manifest.json, into a folder."""
-        manifest = saved_agent.encode_json(self._manifest())
+        manifest = saved_agent.encode_json(self.make_manifest())
         replace_files(
-            Path(dirname).expanduser(), {**self._encode(), saved_agent.MANIFEST: manifest}
+            Path(dirname).expanduser(), {**self.encode_state(), saved_agent.MANIFEST: manifest}
         )
 
     def load(self, dirname: PathLike) -> None:
@@ -138,28 +130,29 @@ class Agent(abc.ABC):
         folder = saved_agent.find_saved_agent(dirname)
         manifest = saved_agent.read_manifest(folder)
         # PFRL's saves have no manifest, and leave some copies out.
-        absent = [x for x in self._model_copies if not (folder / f"{x}.pt").exists()]
+        absent = [x for x in self.model_copies if not (folder / f"{x}.pt").exists()]
         weights_only = not (folder / "model.pt").exists()
-        lacking = [x for x in self._optional_parts if not (folder / f"{x}.pt").exists()]
-        parts = {name: part for name, part in self._parts().items() if name not in lacking}
+        lacking = [x for x in self.optional_parts if not (folder / f"{x}.pt").exists()]
+        parts = {name: part for name, part in self.saved_parts().items() if name not in lacking}
         load_parts(parts, folder, absent if weights_only or not manifest else [])
         self.metadata.update({**manifest.get("metadata", {}), **self.metadata})
         self.found_deterministic = saved_agent.was_deterministic(manifest)
-        self._forget_rollout()
+        self.forget_rollout()
         _logger.info("Loaded %s", folder)
 
     # The rest is for the trainer.
 
-    def _parts(self) -> dict[str, Any]:
+    def saved_parts(self) -> dict[str, Any]:
+        """The modules and optimizers that make up the state, by name."""
         return {name: getattr(self, name) for name in self.saved_attributes}
 
-    def _encode(self) -> dict[str, bytes]:
-        parts = self._parts().items()
+    def encode_state(self) -> dict[str, bytes]:
+        parts = self.saved_parts().items()
         return {f"{name}.pt": saved_agent.encode_state(name, x.state_dict()) for name, x in parts}
 
-    def _decode(self, files: Mapping[str, bytes]) -> None:
-        for name, part in self._parts().items():
-            if name in self._optional_parts and f"{name}.pt" not in files:
+    def decode_state(self, files: Mapping[str, bytes]) -> None:
+        for name, part in self.saved_parts().items():
+            if name in self.optional_parts and f"{name}.pt" not in files:
                 continue
             part.load_state_dict(torch.load(io.BytesIO(files[f"{name}.pt"]), weights_only=True))
 
@@ -182,7 +175,7 @@ class Agent(abc.ABC):
                 "Dropped an update for a non-finite %s (%d so far).", problem, self.updates_dropped
             )
 
-    def _manifest(self) -> dict[str, Any]:
+    def make_manifest(self) -> dict[str, Any]:
         return {
             "format": saved_agent.FORMAT,
             "asyncrl": asyncrl.__version__,
@@ -192,63 +185,82 @@ class Agent(abc.ABC):
             "settings": {name: getattr(self, name) for name in self.hyperparameters},
             "deterministic": self.found_deterministic,
             "spaces": None,
-            "network": self._network_spec,
+            "network": self.network_spec,
             "metadata": self.metadata,
         }
 
-    def _snapshot(self) -> Self:
+    def make_snapshot(self) -> Self:
         """A separate agent, whose state no other process can change."""
         frozen = copy.copy(self)
-        frozen._forget_rollout()
-        vars(frozen).update(copy.deepcopy(self._parts()), _moves=Moves.TO_PRIVATE)
+        frozen.forget_rollout()
+        vars(frozen).update(copy.deepcopy(self.saved_parts()), _moves=Moves.TO_PRIVATE)
         return frozen
 
-    def _prepare_for_workers(self, share: bool = True, synchronous: bool = False) -> str | None:
+    def prepare_for_workers(self, share: bool = True, synchronous: bool = False) -> str | None:
         """Share the state and compile what workers need. May return a line for the log."""
-        self._forget_rollout()
-        for name, part in self._parts().items() if share else ():
+        self.forget_rollout()
+        for name, part in self.saved_parts().items() if share else ():
             share_part(name, part)
-        self._encode()  # What cannot be saved is better found now than at the first checkpoint.
-        saved_agent.encode_json(self._manifest())
-        return self._warm_up(synchronous)
+        self.encode_state()  # Better to find now what cannot be saved than at a checkpoint.
+        saved_agent.encode_json(self.make_manifest())
+        return self.warm_up(synchronous)
 
-    def _warm_up(self, synchronous: bool) -> str | None:
+    def warm_up(self, synchronous: bool) -> str | None:
+        """Compile what this process and its forks need. May return a line for the log."""
         return None
 
-    def _replay(self) -> EpisodicReplayBuffer | None:
+    def own_replay(self) -> EpisodicReplayBuffer | None:
         """A worker's own buffer, which the trainer keeps on disk."""
         return None
 
-    def _join(self, shared: "Agent") -> None:
+    def join_run(self, shared: "Agent") -> None:
         """Give up this agent's own state for that of the run."""
-        vars(self).update(shared._parts())
-        self._forget_rollout()
+        vars(self).update(shared.saved_parts())
+        self.forget_rollout()
 
-    def _enter_worker(self, index: int, lasting_seed: int) -> None:
+    def enter_worker(self, index: int, lasting_seed: int) -> None:
         """`lasting_seed` is the worker's own, and stays the same after a restart or a resume."""
-        self.process_idx, self.training, self._moves = index, True, Moves.NEVER
-        self._env_index = 0
+        self.process_idx, self.training, self.env_index = index, True, 0
+        self._moves = Moves.TO_PRIVATE if self._is_remote else Moves.NEVER
 
-    def _as_remote_actor(self) -> Self:
-        """A copy without what only a learner needs, to send to another machine."""
-        return copy.copy(self)
+    def leave_worker(self) -> None:
+        """This process will add no more experience."""
+        vars(self).pop("_moves", None)
 
-    def _send_rollouts(self, outbox: Outbox, action_space: gym.Space[Any]) -> None:
-        """Act from now on for a learner, which gets each rollout through its `_absorb`."""
-        self._outbox = outbox
-
-    def _publish(self) -> None:
-        """Bring the state back from the GPU, if this process learns on one."""
+    def note_run_step(self) -> None:
+        """`run_step` is new. For an agent of several, which may not act in every step."""
         return
 
-    def _check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
+    def check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
         """Raise MisfitError if this agent cannot play an env with such observations and actions."""
         return
 
-    def _forget_rollout(self) -> None:
+    def forget_rollout(self) -> None:
         """Drop whatever is private to one process, or was computed from older weights."""
         return
 
-    def _is_mid_rollout(self) -> bool:
+    def is_mid_rollout(self) -> bool:
         """Whether the next observation has to come from the same env as the last."""
         return False
+
+    # Synchronous training: workers collect gradients for a round, and one update follows.
+
+    def round_length(self) -> int:
+        """The steps that each worker takes in a round. 0 if it cannot be synchronous."""
+        return 0
+
+    def make_gradient_total(self) -> torch.Tensor:
+        """A shared buffer for the workers' gradients."""
+        raise NotImplementedError
+
+    def collect_gradients(self, total: torch.Tensor, workers: int) -> GradientSum:
+        """From now on, add each gradient to the returned sum, instead of stepping."""
+        raise NotImplementedError
+
+    def end_rollout(self, last_obs: Any) -> None:
+        """Learn now from a rollout that the round's end has cut short."""
+        raise NotImplementedError
+
+    def apply_gradient_sum(self) -> None:
+        """Step by the workers' total, and clear it."""
+        raise NotImplementedError

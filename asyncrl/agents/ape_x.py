@@ -64,19 +64,19 @@ def send_step(
 ) -> None:
     assert agent._sender and agent._last
     (state, action), sender, last_value = agent._last, agent._sender, 0.0
-    if sender.end_step(agent._env_index, action, reward, obs, info) or done or reset:
+    if sender.end_step(agent.env_index, action, reward, obs, info) or done or reset:
         if sender.is_rating and not done:
             after = following(state, obs, agent._window) if agent.recurrent else obs
             value = agent._player_at(after).last_output()
             last_value = taken_and_best(value, action, legal_next(info))[1]
-        sender.send(agent._env_index, done, reset, agent.gamma, last_value)
+        sender.send(agent.env_index, done, reset, agent.gamma, last_value)
     if done or reset:
         agent.explorer._end_episode()
 
 
 def absorb(agent: "ReplayAgent", rollout: Rollout) -> None:
     """Take the steps in as if they were played here."""
-    steps, buffer, agent._env_index = rollout.steps, agent.replay_buffer, rollout.env
+    steps, buffer, agent.env_index = rollout.steps, agent.replay_buffer, rollout.env
     if not rollout.goes_on:
         agent._histories.end((True, rollout.env))
         agent._experience.abandon(buffer, rollout.env)

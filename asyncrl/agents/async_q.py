@@ -45,8 +45,8 @@ class AsyncQ(RolloutAgent):
         *("t_max", "gamma", "max_grad_norm", "target_update_interval", "start_epsilon"),
         *("final_exploration_steps", "final_epsilons", "final_epsilon_probs", "eval_epsilon"),
     )
-    _model_copies = ("target_model",)
-    _figure_names = ("loss", "gradient_norm", "mean_q")
+    model_copies = ("target_model",)
+    progress_columns = ("loss", "gradient_norm", "mean_q")
     _averages: ClassVar = {"average_q": "mean_q", "average_loss": "loss"}
     _loss_class = TdLoss
     _keeps_observations = True
@@ -111,7 +111,7 @@ class AsyncQ(RolloutAgent):
         q_values = network.q_values()
         greedy = best_legal(q_values, legal)
         self._q_sum += q_values.item(greedy)
-        self._target_is_due |= self._step % self.target_update_interval == 0
+        self.note_run_step()
         return self._explore(greedy, len(q_values), legal)
 
     def _explore(self, greedy: int, n_actions: int, legal: Legal) -> int:
@@ -158,17 +158,20 @@ class AsyncQ(RolloutAgent):
 
     @property
     def _step(self) -> int:
-        return self._global_step or self.t + 1
+        return self.run_step or self.t + 1
 
-    def _enter_worker(self, index: int, lasting_seed: int) -> None:
-        super()._enter_worker(index, lasting_seed)
+    def note_run_step(self) -> None:
+        self._target_is_due |= self._step % self.target_update_interval == 0
+
+    def enter_worker(self, index: int, lasting_seed: int) -> None:
+        super().enter_worker(index, lasting_seed)
         self._draw = random.Random(lasting_seed).random()
 
     def _check_output(self, output: Any, action_space: gym.Space[Any]) -> None:
         check_q_function(output, action_space)
 
-    def _forget_rollout(self) -> None:
-        super()._forget_rollout()
+    def forget_rollout(self) -> None:
+        super().forget_rollout()
         self._q_sum, self._target_is_due = 0.0, False
 
 
@@ -205,17 +208,17 @@ class OneStepSarsa(AsyncQ):
             q_values = network.q_values()
             self._actions.append(self._explore(best_legal(q_values, legal), len(q_values), legal))
             if not reset:
-                self._promised[self._env_index] = self._actions[-1]
+                self._promised[self.env_index] = self._actions[-1]
         return super()._learn(rollout, reset)
 
     def _explore(self, greedy: int, n_actions: int, legal: Legal) -> int:
-        promised = self._promised.pop(self._env_index, None)
+        promised = self._promised.pop(self.env_index, None)
         if promised is None or (legal is not None and not legal[promised]):
             return super()._explore(greedy, n_actions, legal)
         return promised
 
-    def _forget_rollout(self) -> None:
-        super()._forget_rollout()
+    def forget_rollout(self) -> None:
+        super().forget_rollout()
         self._promised: dict[int, int] = {}
 
 

@@ -75,7 +75,7 @@ class DQN(ReplayAgent):
         *("target_update_interval", "target_update_method", "soft_update_tau", "clip_delta"),
         *("batch_accumulator", "max_grad_norm", "double", "eval_epsilon"),
     )
-    _figure_names = ("loss", "gradient_norm", "mean_q")
+    progress_columns = ("loss", "gradient_norm", "mean_q")
     _loss_class = TdLoss
     double = False
 
@@ -131,14 +131,12 @@ class DQN(ReplayAgent):
 
     def act(self, obs: Any, info: Mapping[str, Any] | None = None) -> Any:
         legal = legal_now(info) if info else None
-        state = (
-            self._histories.add((self.training, self._env_index), obs) if self.recurrent else obs
-        )
+        state = self._histories.add((self.training, self.env_index), obs) if self.recurrent else obs
         if not self.training:
             return self._play(state, legal)
         state = state if self.recurrent else copied(obs)
         explorer, sender = self.explorer, self._sender
-        explorer._env_index, t = self._env_index, self._explorer_step()
+        explorer._env_index, t = self.env_index, self._explorer_step()
         value = None
         if type(explorer).select_action in _BLIND and not (sender and sender.is_rating):
             action = explorer.select_action(t, lambda: self._player_at(state).greedy_action(legal))
@@ -152,7 +150,7 @@ class DQN(ReplayAgent):
         self._last = state, action
         if sender:
             values = taken_and_best(value, action, legal) if sender.is_rating else None
-            sender.begin_step(self._env_index, obs, values)
+            sender.begin_step(self.env_index, obs, values)
         return action
 
     def observe(
@@ -164,7 +162,7 @@ class DQN(ReplayAgent):
         info: Mapping[str, Any] | None = None,
     ) -> None:
         if self.recurrent and (done or reset):
-            self._histories.end((self.training, self._env_index))
+            self._histories.end((self.training, self.env_index))
         if not self.training:
             return
         if self._sender:
@@ -176,7 +174,7 @@ class DQN(ReplayAgent):
             self._move_target(1)
         if steps % nearest_count(self.update_interval) == 0 and self._has_enough_replay():
             self.progress.add(DUE, round(self.n_times_update))
-        while not self._has_learner and self._has_update_to_do():
+        while not self._has_learner and self.has_update_due():
             self._update()
 
     def _store(self, obs: Any, reward: float, done: bool, reset: bool, info: Any) -> None:
@@ -185,10 +183,10 @@ class DQN(ReplayAgent):
         (state, action), self._last = self._last, None
         after = following(state, obs, self._window) if self.recurrent else obs
         move = Move(state, action, reward, after, done, reset)
-        if self._experience.add(self.replay_buffer, self._env_index, move, obs, info):
+        if self._experience.add(self.replay_buffer, self.env_index, move, obs, info):
             self._normalize(state)
         else:
-            self._histories.end((True, self._env_index))
+            self._histories.end((True, self.env_index))
         if done or reset:
             self.explorer._end_episode()
 

@@ -1,8 +1,13 @@
-"""Stand-ins for the threads and events that PFRL's actor-learner scripts start, stop and join."""
+"""What PFRL's actor-learner scripts expect: threads and events to start and stop, and hooks."""
 
+import functools
 import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from asyncrl.memory.counter import SharedCounter
+
+Hook = Callable[[Any, Any, int], None]
 
 
 class Flag:
@@ -47,3 +52,20 @@ class Handle:
 
     def is_alive(self) -> bool:
         return self._is_started and not self.is_stopped()
+
+
+def update_hooks(
+    step_hooks: Sequence[Hook], optimizer_step_hooks: Sequence[Hook]
+) -> list[Callable[[Any, int], None]]:
+    """PFRL's two kinds, as a `LearnerPlan` takes them."""
+    for hook in [*step_hooks, *optimizer_step_hooks]:
+        if not callable(hook):
+            raise TypeError(f"The hook {hook!r} cannot be called; pass a function.")
+    return [
+        *(functools.partial(hook, None) for hook in optimizer_step_hooks),
+        *(functools.partial(_call_with_step, hook) for hook in step_hooks),
+    ]
+
+
+def _call_with_step(hook: Hook, agent: Any, update: int) -> None:
+    hook(None, agent, update * agent.update_interval)

@@ -1,8 +1,6 @@
 """What DQN's actors and its learner tell one another, in memory that is shared and saved."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -64,20 +62,3 @@ class Progress(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._view()
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LearnerPlan:
-    """How one run's learner works. The hooks and the counter belong to the caller's process."""
-
-    max_updates: int | None = None
-    actor_update_interval: int = 8
-    n_actors: int | None = None  # If given, each explores by its share of the steps.
-    update_counter: Any = None
-    step_hooks: Sequence[Callable[[Any, Any, int], None]] = ()
-    optimizer_step_hooks: Sequence[Callable[[Any, Any, int], None]] = ()
-
-    def for_workers(self) -> "LearnerPlan":
-        return dataclasses.replace(
-            self, update_counter=None, step_hooks=(), optimizer_step_hooks=()
-        )

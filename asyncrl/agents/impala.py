@@ -44,6 +44,7 @@ class IMPALA(RolloutAgent):
         *("t_max", "gamma", "batch_size", "beta", "v_loss_coef", "max_grad_norm"),
         *("rho_bar", "c_bar", "trace_lambda", "act_deterministically"),
     )
+    needs_learner = can_act_remotely = True
     _loss_class = ActorCriticLoss
     _keeps_observations = True
     _batch: list[Rollout]
@@ -88,13 +89,13 @@ class IMPALA(RolloutAgent):
 
     def _learn(self, rollout: Window, reset: bool) -> bool:
         log_probs = self._networks.main.log_probs(rollout.actions)
-        send = self._absorb if self._outbox is None else self._outbox.send
+        send = self.absorb_rollout if self._outbox is None else self._outbox.send
         send(self._packed(rollout, log_probs, reset))
         return is_finite([log_probs])
 
     # The learner.
 
-    def _absorb(self, rollout: Rollout) -> int:
+    def absorb_rollout(self, rollout: Rollout) -> int:
         if not self._admit(rollout):
             return 0
         self._batch.append(rollout)
@@ -146,6 +147,6 @@ class IMPALA(RolloutAgent):
             statistics["loss"] *= len(self._batch)
         super()._record(statistics, steps, averages)
 
-    def _forget_rollout(self) -> None:
-        super()._forget_rollout()
+    def forget_rollout(self) -> None:
+        super().forget_rollout()
         self._batch = []

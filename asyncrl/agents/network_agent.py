@@ -19,7 +19,7 @@ from asyncrl.nn import InputNormalization, RunningNormalization
 
 
 class NetworkAgent(Agent):
-    """The first of `_model_copies`, if any, runs as the networks' `follower`."""
+    """The first of `model_copies`, if any, runs as the networks' `follower`."""
 
     saved_attributes: tuple[str, ...] = ("model", "optimizer")
     device = CPU  # Of the learner.
@@ -43,7 +43,7 @@ class NetworkAgent(Agent):
         self.model, self.optimizer, self.max_grad_norm = model, optimizer, max_grad_norm
         self.phi, self.batch_states, self.recurrent = phi, batch_states, bool(recurrent)
         self._choice = BackendChoice(backend)
-        self._forget_rollout()
+        self.forget_rollout()
         self._current_networks()  # Refuses now, if the backend that was asked for will not do.
 
     @abc.abstractmethod
@@ -59,33 +59,36 @@ class NetworkAgent(Agent):
         return self._current_networks().main.name
 
     def _current_networks(self) -> Networks:
-        follower = getattr(self, self._model_copies[0]) if self._model_copies else None
+        follower = getattr(self, self.model_copies[0]) if self.model_copies else None
         return self._choice.current(self._setup(), follower, self._why_only_torch(), self._moves)
 
-    def _parts(self) -> dict[str, Any]:
-        self._publish()
-        return super()._parts()
+    def saved_parts(self) -> dict[str, Any]:
+        self.publish_state()
+        return super().saved_parts()
 
-    def _publish(self, everything: bool = True) -> None:
+    def publish_state(self) -> None:
+        self._publish(everything=True)
+
+    def _publish(self, everything: bool) -> None:
         if self._choice.networks is not None:
             self._choice.networks.publish(everything)
 
-    def _warm_up(self, synchronous: bool) -> str:
+    def warm_up(self, synchronous: bool) -> str:
         if (is_compiled := self.backend == "compiled") and self._loss_class:
             self._loss_class.warm_up()
         warm_up(is_compiled, self._setup().batched, synchronous)
         return f"Using the {self.backend} backend: {self._choice.reason}."
 
-    def _forget_rollout(self) -> None:
+    def forget_rollout(self) -> None:
         self._choice = BackendChoice(self._choice.requested)
         self._normalization = find_normalization(self.model)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts between rollouts, and builds its own networks."""
-        self._publish()
+        self.publish_state()
         twin = object.__new__(type(self))
         vars(twin).update(vars(self) | dict.fromkeys(self._of_one_process))
-        twin._forget_rollout()
+        twin.forget_rollout()
         return vars(twin)
 
 

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from asyncrl.agents.actor_learner import LearnerPlan, PretrainingStatus
 from asyncrl.agents.ape_x import StepSender, absorb
-from asyncrl.agents.dqn_handles import Flag, Handle
-from asyncrl.agents.dqn_progress import DUE, STEPS, UPDATES, LearnerPlan, Progress
+from asyncrl.agents.dqn_handles import Flag, Handle, Hook, update_hooks
+from asyncrl.agents.dqn_progress import DUE, STEPS, UPDATES, Progress
 from asyncrl.agents.experience import Experience
 from asyncrl.agents.fit import check_dqn, check_explorer, run_once
 from asyncrl.agents.history import Histories, following
@@ -23,6 +24,7 @@ from asyncrl.checks import MAX_WORKERS, nearest_count, whole_number
 from asyncrl.errors import MisfitError
 from asyncrl.explorers import Explorer, ParameterNoise
 from asyncrl.losses.loss import LossStatistics
+from asyncrl.memory.limit import require_room
 from asyncrl.network.inputs import evaluate, unbatch
 from asyncrl.network.network import Network, Setup
 from asyncrl.nn import FactorizedNoisyLinear
@@ -40,8 +42,7 @@ from asyncrl.replay_buffers.rollout import Outbox, Rollout
 from asyncrl.trees import map_leaves
 from asyncrl.utils.seeds import separate_stream
 
-_Hook = Callable[[Any, Any, int], None]
-_OF_ONE_RUN = ("_plan", "_has_learner", "_actors", "_env_hindsight")
+_OF_ONE_RUN = ("_plan", "_has_learner", "actor_count", "_env_hindsight")
 _NORMALIZATION_BATCH = 32
 
 
@@ -49,8 +50,9 @@ class ReplayAgent(NetworkAgent):
     """Steps call for updates, and whoever learns does them: this process, or a learner."""
 
     saved_attributes = ("model", "optimizer", "target_model", "progress")
-    _model_copies = ("target_model",)
-    _optional_parts = ("progress", "explorer", "pretraining")
+    model_copies = ("target_model",)
+    optional_parts = ("progress", "explorer", "pretraining")
+    needs_learner = can_act_remotely = counts_updates = True
     _of_one_process = ("_env_hindsight", "_sender")
     _needs_distribution = False
 
@@ -64,11 +66,10 @@ class ReplayAgent(NetworkAgent):
     _last: tuple[Any, Any] | None  # The observation and action that await their result.
     _inputs: list[Any]
 
-    _plan, _has_learner, _actors = LearnerPlan(), False, 1
-    _next_plan = LearnerPlan()  # For the next run with a learner.
+    _plan, _has_learner = LearnerPlan(), False
     _env_hindsight: Hindsight | None = None  # With the methods of this process's env.
     _sender: StepSender | None = None
-    _env_index: Any  # For a learner, also the sender.
+    env_index: Any  # For a learner, also the sender.
     _bounds: tuple[Any, Any] | None = None
 
     def __init__(
@@ -99,7 +100,7 @@ class ReplayAgent(NetworkAgent):
             raise TypeError(f"replay_buffer is {replay_buffer!r}; pass a ReplayBuffer.")
         if not isinstance(explorer, Explorer):
             raise TypeError(f"explorer is {explorer!r}; pass one from asyncrl.explorers.")
-        if (capacity := replay_buffer.capacity or math.inf) < self._replay_start():
+        if (capacity := replay_buffer.capacity or math.inf) < self.replay_start():
             raise ValueError(
                 f"replay_start_size is {self.replay_start_size}, but the buffer holds only "
                 f"{capacity} transitions, so learning would never start. Lower it."
@@ -163,25 +164,24 @@ class ReplayAgent(NetworkAgent):
         if self.demonstrations is None:
             raise ValueError("There is nothing to pre-train on; give the agent demonstrations.")
         obs = env.reset()[0]
-        self._check_fit(obs, env.action_space)
-        self._lay_out(self._fit_env(env, obs), env.action_space)
+        self.check_fit(obs, env.action_space)
+        self.prepare_replay(env, obs, steps=0)
         while self._is_pretraining():
             self._update()
 
     def setup_actor_learner_training(
         self,
         n_actors: int,
-        update_counter: Any = None,
+        *,
         n_updates: int | None = None,
         actor_update_interval: int = 8,
-        step_hooks: Sequence[_Hook] = (),
-        optimizer_step_hooks: Sequence[_Hook] = (),
+        step_hooks: Sequence[Hook] = (),
+        optimizer_step_hooks: Sequence[Hook] = (),
     ) -> tuple[Callable[[int], Self], Handle, Handle, Flag]:
         """PFRL's way to prepare a run. `train_agent_async(agent=...)` needs none of it.
 
         Args:
             n_actors: The `processes` of the run. Each explores by its share of the steps.
-            update_counter: A `multiprocessing.Value`, which gets 1 added for each update.
             n_updates: End the run after this many.
             actor_update_interval: Actors read the weights at least every so many updates.
             step_hooks, optimizer_step_hooks: Called in this process after update i, as
@@ -191,16 +191,11 @@ class ReplayAgent(NetworkAgent):
             `make_agent`, the learner, the poller and `exception_event`. Pass the learner's
             `stop_event` too.
         """
-        for hook in [*step_hooks, *optimizer_step_hooks]:
-            if not callable(hook):
-                raise TypeError(f"The hook {hook!r} cannot be called; pass a function.")
-        self._next_plan = LearnerPlan(
+        self.learner_plan = LearnerPlan(
             max_updates=None if n_updates is None else whole_number("n_updates", n_updates),
             actor_update_interval=whole_number("actor_update_interval", actor_update_interval),
             n_actors=whole_number("n_actors", n_actors, 1, MAX_WORKERS),
-            update_counter=update_counter,
-            step_hooks=tuple(step_hooks),
-            optimizer_step_hooks=tuple(optimizer_step_hooks),
+            hooks=update_hooks(step_hooks, optimizer_step_hooks),
         )
         return lambda index: self, Handle(), Handle(), Flag()
 
@@ -221,11 +216,13 @@ class ReplayAgent(NetworkAgent):
         self.progress.note_update(
             statistics["mean_q"], statistics["loss"], statistics["mean_td_error"]
         )
-        if self._figures.is_wanted:
-            self._figures.add(**{name: statistics[name] for name in self._figure_names})
+        if self.sampled_statistics.is_wanted:
+            self.sampled_statistics.add(
+                **{name: statistics[name] for name in self.progress_columns}
+            )
 
     def _explorer_step(self) -> int:
-        steps = self._global_step - 1 if self._global_step else self.cumulative_steps
+        steps = self.run_step - 1 if self.run_step else self.cumulative_steps
         return steps // (self._plan.n_actors or 1)
 
     def _updates_per_version(self) -> int:
@@ -237,17 +234,17 @@ class ReplayAgent(NetworkAgent):
             return action
         return np.clip(np.ravel(action), *self._bounds).astype(np.float32)
 
-    def _replay_start(self) -> int:
+    def replay_start(self) -> int:
         return max(self.replay_start_size, 1) if self.imitation is None else 0
 
     def _has_enough_replay(self) -> bool:
-        return len(self.replay_buffer) >= self._replay_start()
+        return len(self.replay_buffer) >= self.replay_start()
 
     def _is_pretraining(self) -> bool:
         imitation = self.imitation
         return imitation is not None and int(self.pretraining.updates) < imitation.pretrain_updates
 
-    def _has_update_to_do(self) -> bool:
+    def has_update_due(self) -> bool:
         if self._is_pretraining():
             return True
         if self.progress.backlog <= 0 or self.optim_t >= (self._plan.max_updates or math.inf):
@@ -268,8 +265,8 @@ class ReplayAgent(NetworkAgent):
 
     # For actors on other machines, and their learner (Ape-X).
 
-    def _as_remote_actor(self) -> Self:
-        twin, buffer = super()._as_remote_actor(), self.replay_buffer
+    def make_remote_actor(self) -> Self:
+        twin, buffer = super().make_remote_actor(), self.replay_buffer
         kind = (
             PrioritizedReplayBuffer if isinstance(buffer, PrioritizedReplayBuffer) else ReplayBuffer
         )
@@ -277,59 +274,96 @@ class ReplayAgent(NetworkAgent):
         twin.demonstrations = twin.imitation = None
         return twin
 
-    def _send_rollouts(self, outbox: Outbox, action_space: gym.Space[Any]) -> None:
-        buffer, self._bounds = self.replay_buffer, _bounds_of(action_space)
+    def send_rollouts(self, outbox: Outbox, action_space: gym.Space[Any]) -> None:
+        self.keep_actions_within(action_space)
+        buffer = self.replay_buffer
         is_rating = isinstance(buffer, PrioritizedReplayBuffer)
         self._sender = StepSender(outbox, buffer.num_steps, is_rating, self.hindsight is not None)
 
-    def _absorb(self, rollout: Rollout) -> int:
+    def absorb_rollout(self, rollout: Rollout) -> int:
         absorb(self, rollout)
         return 0  # The updates that the steps call for follow.
 
     # For the trainer.
 
-    def _parts(self) -> dict[str, Any]:
-        more = {name: getattr(self, name, None) for name in self._optional_parts}
-        return super()._parts() | {k: x for k, x in more.items() if isinstance(x, nn.Module)}
+    def saved_parts(self) -> dict[str, Any]:
+        more = {name: getattr(self, name, None) for name in self.optional_parts}
+        return super().saved_parts() | {k: x for k, x in more.items() if isinstance(x, nn.Module)}
 
-    def _join(self, shared: Any) -> None:
+    def join_run(self, shared: Any) -> None:
         explorer = self.explorer
-        super()._join(shared)
+        super().join_run(shared)
         names = ("replay_buffer", "demonstrations", "imitation", *_OF_ONE_RUN)
         vars(self).update({name: getattr(shared, name) for name in names})
         if not (isinstance(explorer, ParameterNoise) and explorer._is_like(shared.explorer)):
             self.explorer = explorer
 
-    def _begin_run(self, step: int, plan: LearnerPlan, actors: int | None) -> None:
+    def begin_run(self, step: int, plan: LearnerPlan, actors: int | None) -> None:
         """`actors` is None where this process does the learning too."""
-        self._plan, self._has_learner, self._actors = plan, actors is not None, actors or 1
+        self._plan, self._has_learner, self.actor_count = plan, actors is not None, actors or 1
         if self._has_learner:
-            self._next_plan = LearnerPlan()
+            self.learner_plan = LearnerPlan()
         self.progress.start_at(step)
         if not self._has_enough_replay():  # What was due cannot be done until it has refilled.
             self.progress.add(DUE, -self.progress.backlog)
 
-    def _end_run(self) -> None:
-        self._publish()
-        self.replay_buffer._stop_all_episodes()
+    def end_run(self) -> None:
+        self.publish_state()
+        self.leave_worker()
         for name in _OF_ONE_RUN:
             vars(self).pop(name, None)
 
-    def _is_budget_spent(self) -> bool:
+    def is_budget_spent(self) -> bool:
         return self.progress.count(DUE) >= (self._plan.max_updates or math.inf)
 
-    def _enter_worker(self, index: int, lasting_seed: int) -> None:
-        super()._enter_worker(index, lasting_seed)
-        self.explorer._enter_actor(index, self._actors)
+    def enter_worker(self, index: int, lasting_seed: int) -> None:
+        super().enter_worker(index, lasting_seed)
+        self.explorer._enter_actor(index, self.actor_count)
 
-    def _check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
-        value = run_once(lambda: evaluate(self, [self._first_state(obs)]))
+    def leave_worker(self) -> None:
+        super().leave_worker()
+        self.replay_buffer._stop_all_episodes()
+
+    def shared_replay(self) -> ReplayBuffer:
+        return self.replay_buffer
+
+    def prepare_replay(self, env: Any, obs: Any, steps: int) -> None:
+        layout, buffer = self._fit_env(env, obs), self.replay_buffer
+        copies = 1 + (self.hindsight.n_goals if self.hindsight else 0)
+        held = min(buffer.capacity or 0, len(buffer) + copies * steps)
+        require_room(layout.step_bytes * held, f"{held:,}")
+        self._lay_out(layout, env.action_space)
+
+    def update_count(self) -> int:
+        return self.optim_t
+
+    def update_backlog(self) -> int:
+        return self.progress.backlog if self._has_learner else 0
+
+    def update_if_due(self) -> bool:
+        if is_due := self.has_update_due():
+            self._update()
+        return is_due
+
+    def pretraining_status(self) -> PretrainingStatus | None:
+        if self.imitation is None or not self._is_pretraining():
+            return None
+        done, steps = int(self.pretraining.updates), len(self.demonstrations or ())
+        return PretrainingStatus(done, self.imitation.pretrain_updates, steps)
+
+    def keep_actions_within(self, space: gym.Space[Any]) -> None:
+        self._bounds = None
+        if isinstance(space, gym.spaces.Box):
+            self._bounds = space.low.ravel(), space.high.ravel()
+
+    def check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
+        value = run_once(lambda: evaluate(self, [self.first_state(obs)]))
         check_dqn(value, action_space, self._needs_distribution)
         check_explorer(self.explorer, action_space)
         if self.eval_epsilon and isinstance(action_space, gym.spaces.Box):
             raise MisfitError(f"eval_epsilon is {self.eval_epsilon}; leave it at 0 for a Box.")
 
-    def _first_state(self, obs: Any) -> Any:
+    def first_state(self, obs: Any) -> Any:
         return following(None, obs, self._window) if self.recurrent else obs
 
     def _fit_env(self, env: Any, obs: Any) -> Layout:
@@ -339,9 +373,9 @@ class ReplayAgent(NetworkAgent):
             self._experience = Experience(self._env_hindsight)
         if self.demonstrations is not None and self.process_idx == 0:
             self.demonstrations.check(env)
-        self._bounds = _bounds_of(env.action_space)
+        self.keep_actions_within(env.action_space)
         action = np.zeros(len(self._bounds[0])) if self._bounds else 0
-        layout = self.replay_buffer._layout_of(self._first_state(obs), action)
+        layout = self.replay_buffer._layout_of(self.first_state(obs), action)
         if (store := self.replay_buffer._find_store()) is not None and store.layout != layout:
             raise MisfitError(
                 f"The buffer holds {store.layout.describe()}, but this env has "
@@ -362,23 +396,19 @@ class ReplayAgent(NetworkAgent):
                 shown = map(episode.observation, range(len(episode)))
                 self._normalization.update([self.phi(obs) for obs in shown])
 
-    def _warm_up(self, synchronous: bool) -> str:
+    def warm_up(self, synchronous: bool) -> str:
         buffer = PrioritizedReplayBuffer(1)  # Replay has kernels too.
         buffer.append(0, 0, 0, 0)
         with separate_stream(0):
             buffer.sample(1)
         self.progress.add(STEPS, 0)
-        return super()._warm_up(synchronous)
+        return super().warm_up(synchronous)
 
-    def _forget_rollout(self) -> None:
-        super()._forget_rollout()
+    def forget_rollout(self) -> None:
+        super().forget_rollout()
         self._last, self._inputs = None, []
         self._histories = Histories(self._window)
         self._experience = Experience(self._env_hindsight or self.hindsight)
-
-
-def _bounds_of(space: gym.Space[Any]) -> tuple[Any, Any] | None:
-    return (space.low.ravel(), space.high.ravel()) if isinstance(space, gym.spaces.Box) else None
 
 
 def _require_trained_noise(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:

@@ -34,7 +34,7 @@ class RolloutAgent(NetworkAgent):
     Unless it also overrides `_act`, `_play` and `_check_output`, its model is an actor-critic's.
     """
 
-    _figure_names: tuple[str, ...] = ("loss", "entropy", "gradient_norm", "mean_value")
+    progress_columns: tuple[str, ...] = ("loss", "entropy", "gradient_norm", "mean_value")
     # The columns of scores.txt, each a running mean of one of the loss's statistics.
     _averages: ClassVar[dict[str, str]] = {
         "average_value": "mean_value",
@@ -129,7 +129,7 @@ class RolloutAgent(NetworkAgent):
         self._rewards.append(float(reward))
         self._last_legal = legal_next(info) if info else None
         if done or reset or len(self._rewards) >= self._rollout_length:
-            self._end_rollout(obs, done, reset)
+            self.end_rollout(obs, done, reset)
 
     def get_statistics(self) -> list[tuple[str, float]]:
         return [(name, getattr(self, name)) for name in self._averages]
@@ -155,7 +155,7 @@ class RolloutAgent(NetworkAgent):
             accumulate: Keep the gradient, and add it to that of the next call.
             averages: Those that this update counts toward. None: all.
         """
-        loss.is_measured = self._figures.is_wanted
+        loss.is_measured = self.sampled_statistics.is_wanted
         problem, statistics, steps = self._networks.learner.update(
             loss, self.max_grad_norm, accumulate=accumulate
         )
@@ -171,8 +171,10 @@ class RolloutAgent(NetworkAgent):
         for name in averages:
             rate = 1 - fields.get(f"{name}_decay", _DECAY) ** steps
             fields[name] += rate * (statistics[self._averages[name]] - fields[name])
-        if self._figures.is_wanted:
-            self._figures.add(**{name: statistics[name] for name in self._figure_names})
+        if self.sampled_statistics.is_wanted:
+            self.sampled_statistics.add(
+                **{name: statistics[name] for name in self.progress_columns}
+            )
 
     def _blame(self, rollout: Window, otherwise: str) -> str:
         """The first source of a non-finite update."""
@@ -197,7 +199,7 @@ class RolloutAgent(NetworkAgent):
             rollout.actions, rollout.rewards, behaviour, rollout.terminated, []
         )
         steps.legal = rollout.legal
-        return Rollout(steps, self._env_index, reset, self._version, self._first_memory)
+        return Rollout(steps, self.env_index, reset, self._version, self._first_memory)
 
     def _admit(self, rollout: Rollout) -> bool:
         """Whether an actor's rollout is finite. If so, it counts toward any normalisation."""
@@ -218,18 +220,18 @@ class RolloutAgent(NetworkAgent):
             with refusing_lone_values(norms), self.eval_mode(), torch.no_grad():
                 self._run_model(obs)
         self._take_networks()
-        self._first_memory = self._memories.pop(self._env_index, None)
+        self._first_memory = self._memories.pop(self.env_index, None)
         self._version = self._outbox.version if self._outbox else 0
         self._observations, self._actions, self._masks = [], [], []
         self._networks.begin(self._first_memory)
 
-    def _end_rollout(self, last_obs: Any, done: bool = False, reset: bool = False) -> None:
+    def end_rollout(self, last_obs: Any, done: bool = False, reset: bool = False) -> None:
         rewards, self._rewards = self._rewards, []
         actions, legal = np.array(self._actions), stacked([*self._masks, self._last_legal])
         rollout = Window([*self._observations, last_obs], actions, rewards, None, done, legal)
         memory = self._networks.memory() if self.recurrent and not (done or reset) else None
         if self._learn(rollout, reset) and memory is not None:
-            self._memories[self._env_index] = memory
+            self._memories[self.env_index] = memory
         if (normalization := self._normalization) is not None and self._inputs:
             inputs, self._inputs = self._inputs, []
             self._write_shared(lambda: normalization.update(inputs))
@@ -250,21 +252,31 @@ class RolloutAgent(NetworkAgent):
 
     # For the trainer.
 
-    def _apply_gradient_sum(self) -> None:
+    def round_length(self) -> int:
+        return 0 if self.needs_learner else self.t_max
+
+    def make_gradient_total(self) -> torch.Tensor:
+        return GradientSum.make_total(self.model)
+
+    def collect_gradients(self, total: torch.Tensor, workers: int) -> GradientSum:
+        self._gradient_sum = GradientSum(self.model, total, workers)
+        return self._gradient_sum
+
+    def apply_gradient_sum(self) -> None:
         assert self._gradient_sum
         self._current_networks().main.apply(self._gradient_sum, self.max_grad_norm)
         self._gradient_sum.total.zero_()
 
-    def _check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
+    def check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
         with refusing_lone_values(batch_norms_of(self.model)), self.eval_mode(), torch.no_grad():
             self._check_output(run_once(lambda: self._run_model(obs)), action_space)
 
-    def _forget_rollout(self) -> None:
-        super()._forget_rollout()
+    def forget_rollout(self) -> None:
+        super().forget_rollout()
         self._observations, self._actions, self._masks = [], [], []
         self._rewards, self._inputs = [], []
         self._memories, self._first_memory = {}, None
         vars(self).pop("_networks", None)
 
-    def _is_mid_rollout(self) -> bool:
+    def is_mid_rollout(self) -> bool:
         return bool(self._rewards)

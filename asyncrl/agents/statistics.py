@@ -1,20 +1,20 @@
-"""Samples of an agent's training figures, such as its loss, for progress.csv."""
+"""Samples of an agent's training statistics, such as its loss, for progress.csv."""
 
 
-class Figures:
+class Statistics:
     """Only an update that finds `is_wanted` set is measured, so measuring costs little."""
 
     def __init__(self) -> None:
         self.is_wanted = False
         self._sums: dict[str, tuple[float, float]] = {}  # With their weights.
 
-    def add(self, /, **figures: float) -> None:
+    def add(self, /, **values: float) -> None:
         self.is_wanted = False
-        for name, value in figures.items():
+        for name, value in values.items():
             self.note(name, value)
 
     def note(self, name: str, value: float, weight: float = 1) -> None:
-        """For a figure that is free to measure."""
+        """For a value that is free to measure."""
         if weight:
             total, weights = self._sums.get(name, (0.0, 0.0))
             self._sums[name] = total + weight * value, weights + weight

@@ -54,7 +54,7 @@ class RestoreBest(Callback):
         for name, network in _networks(run.agent).items():
             network.load_state_dict(best["weights"][name])
         run.agent.found_deterministic = best.get("deterministic", run.agent.found_deterministic)
-        run.agent._forget_rollout()
+        run.agent.forget_rollout()
         if self.by == "training":
             run.agent.save(run.outdir / "best_training")
         message = "Restored the weights of step %s, whose mean %s score was %.5g."
@@ -82,5 +82,5 @@ def _best_evaluated(run: Run) -> dict[str, Any]:
 
 
 def _networks(agent: Agent) -> dict[str, nn.Module]:
-    parts = {name: x for name, x in agent._parts().items() if name not in agent._optional_parts}
+    parts = {name: x for name, x in agent.saved_parts().items() if name not in agent.optional_parts}
     return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}

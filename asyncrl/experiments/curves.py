@@ -1,4 +1,4 @@
-"""The rows of progress.csv: when they are due, and how workers gather their figures."""
+"""The rows of progress.csv: when they are due, and how workers gather their statistics."""
 
 import math
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncrl.agents import Agent
-from asyncrl.agents.statistics import Figures
+from asyncrl.agents.statistics import Statistics
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared.messages import Measured, Updated
 
@@ -40,8 +40,8 @@ class Sampler:
     ) -> None:
         self._send, self._cadence = send, Cadence(step, last_step, time.monotonic())
         self._agent, self._made, self._dropped = agent, agent.updates_made, agent.updates_dropped
-        self._figures = agent._figures = Figures()
-        self._figures.is_wanted = True
+        self._statistics = agent.sampled_statistics = Statistics()
+        self._statistics.is_wanted = True
         self.next_time, self.next_step = 0.0, self._cadence.next_step
 
     def sample(self, step: int) -> None:
@@ -49,11 +49,11 @@ class Sampler:
         if self._cadence.is_due(step, now):
             self._cadence.restart(step, now)
             self.report()
-        self._figures.is_wanted = True
+        self._statistics.is_wanted = True
         self.next_time, self.next_step = now + _SECONDS_BETWEEN_SAMPLES, self._cadence.next_step
 
     def report(self) -> None:
-        self._send(Measured(self._figures.take_means()))
+        self._send(Measured(self._statistics.take_means()))
 
     def count_updates(self) -> Updated:
         agent = self._agent
@@ -62,25 +62,25 @@ class Sampler:
 
 
 class Curves:
-    """The supervisor's side. A figure that nobody has reported anew keeps its last value."""
+    """The supervisor's side. A statistic that nobody has reported anew keeps its last value."""
 
     def __init__(self, job: Job, step: int, elapsed: float) -> None:
         agent, last_step = job.agent, job.settings.steps
-        names = [*agent._figure_names, *(_OF_ROLLOUTS if job.sends_rollouts else ())]
+        names = [*agent.progress_columns, *(_OF_ROLLOUTS if job.sends_rollouts else ())]
         self.columns = [*_COLUMNS, *names]
         self._agent, self._last_step = agent, last_step
         self._cadence, self._previous = Cadence(step, last_step, elapsed), (step, elapsed)
         self._latest = dict.fromkeys(names, math.nan)
-        self._figures, self._games = Figures(), Figures()
+        self._statistics, self._games = Statistics(), Statistics()
 
-    def add_figures(self, figures: dict[str, float]) -> None:
-        self._figures.add(**figures)
+    def add_statistics(self, means: dict[str, float]) -> None:
+        self._statistics.add(**means)
 
     def add_game(self, score: float, length: int) -> None:
         self._games.add(**{"return": score, "length": length})
 
     def is_due(self, step: int, elapsed: float, now: bool) -> bool:
-        """The last step's row waits for the end, when all figures are in."""
+        """The last step's row waits for the end, when all statistics are in."""
         if step <= self._previous[0]:
             return False
         return now or (step < self._last_step and self._cadence.is_due(step, elapsed))
@@ -89,11 +89,11 @@ class Curves:
         """A row, and the mean return and length of the games since the last one."""
         (earlier, then), self._previous = self._previous, (step, elapsed)
         self._cadence.restart(step, elapsed)
-        self._latest |= self._figures.take_means()
+        self._latest |= self._statistics.take_means()
         speed = (step - earlier) / (elapsed - then) if elapsed > then else math.nan
         cells = step, round(elapsed, 3), round(speed, 1), _learning_rate(self._agent)
-        figures = {name: float(f"{value:.6g}") for name, value in self._latest.items()}
-        return dict(zip(_COLUMNS, cells, strict=True)) | figures, self._games.take_means()
+        means = {name: float(f"{value:.6g}") for name, value in self._latest.items()}
+        return dict(zip(_COLUMNS, cells, strict=True)) | means, self._games.take_means()
 
 
 def _learning_rate(agent: Agent) -> float:

@@ -5,9 +5,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from asyncrl.agents import ACER, DQN, IMPALA, Agent
-from asyncrl.agents.dqn_progress import LearnerPlan
-from asyncrl.agents.rollout_agent import RolloutAgent
+from asyncrl.agents import Agent
+from asyncrl.agents.actor_learner import LearnerPlan
 from asyncrl.checks import require_env_maker
 from asyncrl.config import RunConfig
 
@@ -31,13 +30,13 @@ class Job:
     @property
     def has_learner(self) -> bool:
         """Whether one more process, after the workers, does all the updates."""
-        return self.sends_rollouts or (isinstance(self.agent, DQN) and not self.in_process)
+        return self.settings.ray is not None or (self.agent.needs_learner and not self.in_process)
 
     @property
     def sends_rollouts(self) -> bool:
         """Whether the learner gets its experience as rollouts, and not in a shared replay."""
-        is_impala = isinstance(self.agent, IMPALA)
-        return self.settings.ray is not None or (is_impala and not self.in_process)
+        shares_replay = self.settings.ray is None and self.agent.shared_replay() is not None
+        return self.has_learner and not shares_replay
 
     @property
     def forks(self) -> bool:
@@ -63,14 +62,12 @@ class Job:
                 "which Windows lacks. Train in one process, with --mode in-process or "
                 "train_agent_with_evaluation, or use WSL."
             )
-        if self.settings.synchronous and (
-            self.has_learner or not isinstance(self.agent, RolloutAgent)
-        ):
+        if self.settings.synchronous and not self.agent.round_length():
             raise ValueError(
                 f"{type(self.agent).__name__} makes its own updates, so it cannot be synchronous. "
                 "Use A3C, ACER or an asynchronous Q-learning agent."
             )
-        if self.settings.max_updates and not isinstance(self.agent, DQN):
+        if self.settings.max_updates and not self.agent.counts_updates:
             raise ValueError(
                 f"max_updates is {self.settings.max_updates}, but only DQN counts its updates. "
                 "Limit the steps instead."
@@ -87,7 +84,7 @@ class Job:
                 raise TypeError(f"The hook {hook!r} cannot be called; pass a function.")
 
     def _check_for_ray(self) -> None:
-        if not isinstance(self.agent, IMPALA | DQN | ACER):
+        if not self.agent.can_act_remotely:
             raise ValueError(
                 f"{type(self.agent).__name__} cannot run on Ray: its workers all write to one "
                 "model in shared memory, which does not cross machines. Use IMPALA, which takes "

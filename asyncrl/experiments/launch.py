@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from asyncrl.agents import DQN
 from asyncrl.callbacks import Callback
 from asyncrl.checks import import_extra, require_extra
 from asyncrl.config.options import did_you_mean
@@ -79,12 +78,11 @@ def launch(
                 dispatcher.replay_end(state)
             return [], signals.stop
         job = _for_workers(job, dispatcher, state.step)
-        cleanup.callback(job.agent._forget_rollout)
-        if isinstance(job.agent, DQN):
-            plan = dataclasses.replace(job.learner_plan, max_updates=settings.max_updates)
-            job.agent._begin_run(state.step, plan, settings.workers if job.has_learner else None)
-            cleanup.callback(job.agent._end_run)
-        if note := job.agent._prepare_for_workers(not job.in_process, settings.synchronous):
+        cleanup.callback(job.agent.forget_rollout)
+        plan = dataclasses.replace(job.learner_plan, max_updates=settings.max_updates)
+        job.agent.begin_run(state.step, plan, settings.workers if job.has_learner else None)
+        cleanup.callback(job.agent.end_run)
+        if note := job.agent.prepare_for_workers(not job.in_process, settings.synchronous):
             logger.info("%s", note)
         with signals, remote.uploading(signals) if remote else contextlib.nullcontext():
             history = make_run(Context(job, folder, state, signals, hint, logger, dispatcher)).run()

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from asyncrl.agents import DQN, Agent
-from asyncrl.agents.dqn_progress import LearnerPlan
+from asyncrl.agents import Agent
+from asyncrl.agents.actor_learner import LearnerPlan
 from asyncrl.callbacks import Callback
 from asyncrl.checks import MAX_WORKERS
 from asyncrl.config.run import RunConfig
@@ -75,7 +75,7 @@ def train_agent_async(
         raise ValueError("use_shared_memory is False, but workers learn through it; leave it on.")
     if agent is None and make_agent:
         agent = make_agent(0)
-    plan = agent._next_plan if isinstance(agent, DQN) else LearnerPlan()
+    plan = agent.learner_plan if isinstance(agent, Agent) else LearnerPlan()
     job = Job(
         settings=dataclasses.replace(config, max_updates=config.max_updates or plan.max_updates),
         agent=agent,  # type: ignore[arg-type]

@@ -139,9 +139,9 @@ class Experiment:
 
     def take_weights(self, weights: Mapping[str, Any], source: Path) -> None:
         try:
-            for name in ("model", *self.agent._model_copies):
+            for name in ("model", *self.agent.model_copies):
                 getattr(self.agent, name).load_state_dict(weights)
-            self.agent._forget_rollout()
+            self.agent.forget_rollout()
         except RuntimeError as error:
             cause = " ".join(str(error).split())[:200]
             raise ValueError(
@@ -218,7 +218,7 @@ class Experiment:
             if source and source.weights is not None:
                 limits.enter_context(limited_to(source.path, source.weights, self.spaces))
             self.agent, self._fast = recipes.build(algorithm, env, self.is_atari, settings)
-        spec = self.agent._network_spec
+        spec = self.agent.network_spec
         whole |= {name: spec[name] for name in _RECORDED if name in spec}
 
     def _find_env(self) -> EnvMaker:

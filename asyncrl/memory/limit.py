@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from asyncrl.errors import MisfitError
+
 _MEMBERSHIPS, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -29,3 +31,12 @@ def cgroup_folders(controller: str, memberships: Path, mount: Path) -> Iterator[
             group = Path(name.lstrip("/"))
             for level in [group, *group.parents]:
                 yield mount / controllers / level, bool(controllers)
+
+
+def require_room(needed: int, steps: str) -> None:
+    """Refuse a replay of `needed` bytes that cannot fit."""
+    if needed > (limit := memory_limit()):
+        raise MisfitError(
+            f"Replay needs {needed / 1e9:,.1f} GB for {steps} steps, but this job has "
+            f"{limit / 1e9:,.1f} GB of memory. Lower the buffer's capacity."
+        )

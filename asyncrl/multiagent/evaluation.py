@@ -38,7 +38,7 @@ def evaluate(
     table = Table(env, players, [Leg(names, list(random_players))], max_episode_len, test=True)
     player = Player(table, None)
     player.reset(derive_seed(last_seed()))
-    play_games(player, players._snapshot(), None, n_episodes, keep_going=lambda: True)
+    play_games(player, players.make_snapshot(), None, n_episodes, keep_going=lambda: True)
     return {name: summarise(games) for name, games in table.finished.items() if games}
 
 

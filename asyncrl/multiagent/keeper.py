@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from asyncrl.agents import DQN
 from asyncrl.callbacks import Callback, Run
 from asyncrl.experiments.store.checkpoints import SCORES
 from asyncrl.experiments.store.replay_files import ReplayFolder
@@ -51,9 +50,9 @@ class Keeper(Callback):
     ) -> None:
         self._players, self._folders, self._logger = players, folders, logger
         self._replays = [
-            (member.replay_buffer, ReplayFolder(folders[name].path / "replay", logger))
+            (buffer, ReplayFolder(folders[name].path / "replay", logger))
             for name, member in players.members.items()
-            if isinstance(member, DQN)
+            if (buffer := member.shared_replay()) is not None
         ]
         self._journals: list[TransitionJournal] = []
         self._scores: str | None = None
@@ -71,11 +70,8 @@ class Keeper(Callback):
             folder.tidy()
             self._journals.append(TransitionJournal(buffer, folder))
         for name, member in self._players.members.items():
-            lacks = (
-                not member.replay_buffer
-                if isinstance(member, DQN)
-                else member._replay() is not None
-            )
+            shared = member.shared_replay()
+            lacks = member.own_replay() is not None if shared is None else not shared
             if lacks and run.step and not run.stop_reason:
                 self._logger.warning("There is no saved replay for %r, so it is refilled.", name)
 

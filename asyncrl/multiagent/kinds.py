@@ -94,7 +94,11 @@ def _build_each(agents: Any, spaces: dict[Hashable, PlayerSpaces]) -> dict[Hasha
     members = {player: build(recipes[player], spaces[player]) for player in spaces}
     owners: dict[int, Hashable] = {}
     for player, member in members.items():
-        for part in [member, *member._parts().values(), getattr(member, "replay_buffer", None)]:
+        for part in [
+            member,
+            *member.saved_parts().values(),
+            getattr(member, "replay_buffer", None),
+        ]:
             if part is not None and (owner := owners.setdefault(id(part), player)) != player:
                 raise ValueError(
                     f"{owner!r} and {player!r} have the same {type(part).__name__}. Build one for "

@@ -38,7 +38,7 @@ class MemberFolder:
     ) -> None:
         """In a worker, which alone has the evaluated weights: keep them if they may be the best."""
         if self._is_better(score := columns[f"{self._score_prefix}mean"]):
-            files = frozen._encode()
+            files = frozen.encode_state()
             files[MANIFEST] = encode_json({**manifest, "step": step, "score": score})
             folders.replace_folder(self.path / f"{_CANDIDATE}{step}", files)
 

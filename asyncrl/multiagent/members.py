@@ -5,13 +5,13 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import gymnasium as gym
 import torch
 
 from asyncrl import presets
 from asyncrl.agents import DQN, Agent
-from asyncrl.agents.rollout_agent import RolloutAgent
-from asyncrl.experiments.store.replay_files import check_room, check_storable, require_room
+from asyncrl.agents.network_agent import NetworkAgent
+from asyncrl.experiments.store.replay_files import check_room, check_storable
+from asyncrl.memory.limit import require_room
 from asyncrl.multiagent.spaces import PlayerSpaces
 from asyncrl.observations import space_seen_by
 from asyncrl.replay_buffers import PrioritizedReplayBuffer
@@ -20,7 +20,7 @@ Recipe = str | Agent | Callable[[PlayerSpaces], Agent]
 
 
 def build(recipe: Any, spaces: PlayerSpaces) -> Agent:
-    member, space = recipe, spaces.action_space
+    member = recipe
     if isinstance(recipe, str):
         member = presets.make_agent(recipe, spaces)  # type: ignore[arg-type]
     elif callable(recipe) and not isinstance(recipe, Agent | type):
@@ -30,16 +30,16 @@ def build(recipe: Any, spaces: PlayerSpaces) -> Agent:
             f"The agent for {spaces.player!r} is {member!r}; pass a name from presets.ALGORITHMS, "
             "a single agent, or a function that builds one from a player's spaces."
         )
-    if isinstance(member, DQN) and isinstance(space, gym.spaces.Box):
-        member._bounds = space.low.ravel(), space.high.ravel()
+    if isinstance(member, DQN):
+        member.keep_actions_within(spaces.action_space)
     return member
 
 
 def twin_of(member: Agent) -> Agent:
     """An agent with a rollout and a memory of its own, and the weights of `member`."""
-    if isinstance(member, RolloutAgent | DQN):
+    if isinstance(member, NetworkAgent):
         return copy.copy(member)  # These start a copy between rollouts.
-    shared = list(member._parts().values())
+    shared = list(member.saved_parts().values())
     for module in [x for x in shared if isinstance(x, torch.nn.Module)]:
         shared += [*module.modules(), *module.parameters(), *module.buffers()]
     return copy.deepcopy(member, {id(x): x for x in shared})
@@ -51,7 +51,7 @@ def check_trainable(
     """Raise ValueError if `member` cannot learn in such a run, for so many `players`."""
     spaces = spaces._replace(observation_space=space_seen_by(member, spaces.observation_space))
     obs = copy.deepcopy(spaces.observation_space).sample()
-    if (buffer := member._replay()) is not None:
+    if (buffer := member.own_replay()) is not None:
         check_storable(obs, spaces.observation_space)
         run: Any = SimpleNamespace(processes=workers, steps=players * steps)
         check_room(buffer, obs, run)
@@ -70,11 +70,10 @@ def check_trainable(
         )
     check_storable(obs, spaces.observation_space)
     held = min(replay.capacity or 0, len(replay) + players * steps)
-    require_room(replay._layout_of(member._first_state(obs), 0).step_bytes * held, f"{held:,}")
+    require_room(replay._layout_of(member.first_state(obs), 0).step_bytes * held, f"{held:,}")
 
 
 def fit(member: Agent, spaces: PlayerSpaces, obs: Any) -> None:
     """For the first worker: raise MisfitError unless `member` can play, and lay out its replay."""
-    member._check_fit(obs, spaces.action_space)
-    if isinstance(member, DQN):
-        member._lay_out(member._fit_env(spaces, obs), spaces.action_space)
+    member.check_fit(obs, spaces.action_space)
+    member.prepare_replay(spaces, obs, steps=0)

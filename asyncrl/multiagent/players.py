@@ -9,7 +9,6 @@ import gymnasium as gym
 import numpy as np
 
 from asyncrl.agents import Agent
-from asyncrl.agents.async_q import AsyncQ
 from asyncrl.episodes import info_optional
 from asyncrl.errors import MisfitError
 from asyncrl.multiagent.bundle import bundle
@@ -70,10 +69,9 @@ class Players(Agent):
     def act(self, obs: Situation, info: Mapping[str, Any] | None = None) -> dict[Hashable, Any]:
         for i, seat in enumerate(self._seats.values() if self.training else ()):
             # Teammates share a replay buffer, which tells episodes apart by this index.
-            seat._env_index = self._env_index * len(self._seats) + i
-            seat._global_step = self._global_step
-            if isinstance(seat, AsyncQ):  # It may sit out the very step that calls for a copy.
-                seat._target_is_due |= self._global_step % seat.target_update_interval == 0
+            seat.env_index = self.env_index * len(self._seats) + i
+            seat.run_step = self.run_step
+            seat.note_run_step()
         self._waiting.update(obs.turns)
         return {player: self._acts[player](*turn) for player, turn in obs.turns.items()}
 
@@ -156,10 +154,10 @@ class Players(Agent):
         self._observes = {x: info_optional(seat.observe) for x, seat in self._seats.items()}
         parts: dict[str, dict[str, Any]] = {"model": {}}  # model.pt is what marks a save.
         for name, member in self.members.items():
-            for attribute, part in member._parts().items():
+            for attribute, part in member.saved_parts().items():
                 parts.setdefault(attribute, {})[self._member_labels[name]] = part
         self.saved_attributes = tuple(parts)
-        self._optional_parts = tuple(x for m in self.members.values() for x in m._optional_parts)
+        self.optional_parts = tuple(x for m in self.members.values() for x in m.optional_parts)
         vars(self).update({attribute: bundle(x) for attribute, x in parts.items()})
 
     def _agree_on_settings(self) -> None:
@@ -175,7 +173,7 @@ class Players(Agent):
     def _member_manifest(self, name: Hashable) -> dict[str, Any]:
         _, observations, actions = self.spaces[self._played_by[name][0]]
         spaces = {"observation": str(observations), "action": str(actions)}
-        return {**self.members[name]._manifest(), "spaces": spaces}
+        return {**self.members[name].make_manifest(), "spaces": spaces}
 
     @contextlib.contextmanager
     def _blaming(self, name: Hashable) -> Iterator[None]:
@@ -186,7 +184,7 @@ class Players(Agent):
 
     # For the trainer.
 
-    def _manifest(self) -> dict[str, Any]:
+    def make_manifest(self) -> dict[str, Any]:
         self._agree_on_settings()
         section = {
             "format": FORMAT,
@@ -194,21 +192,21 @@ class Players(Agent):
             "files": [f"{name}.pt" for name in self.saved_attributes],
             "members": {x: self._member_manifest(name) for name, x in self._member_labels.items()},
         }
-        return {**super()._manifest(), "multiagent": section}
+        return {**super().make_manifest(), "multiagent": section}
 
-    def _snapshot(self) -> Self:
+    def make_snapshot(self) -> Self:
         frozen = copy.copy(self)
-        frozen.members = {name: member._snapshot() for name, member in self.members.items()}
+        frozen.members = {name: member.make_snapshot() for name, member in self.members.items()}
         frozen._agreed = dict(self._agreed)
         frozen._take_seats()
         return frozen
 
-    def _prepare_for_workers(self, share: bool = True, synchronous: bool = False) -> str | None:
+    def prepare_for_workers(self, share: bool = True, synchronous: bool = False) -> str | None:
         self._agree_on_settings()
         notes = []
         for name, member in self.members.items():
             with self._blaming(name):
-                if note := member._prepare_for_workers(share, synchronous):
+                if note := member.prepare_for_workers(share, synchronous):
                     notes.append(f"{self._member_labels[name]}: {note}")
             whole = self.spaces[self._played_by[name][0]].observation_space
             if note := describe_left_out(whole, space_seen_by(member, whole)):
@@ -216,13 +214,13 @@ class Players(Agent):
         self._take_seats()
         return "\n".join(notes)
 
-    def _enter_worker(self, index: int, lasting_seed: int) -> None:
-        super()._enter_worker(index, lasting_seed)
+    def enter_worker(self, index: int, lasting_seed: int) -> None:
+        super().enter_worker(index, lasting_seed)
         for i, member in enumerate(self.members.values()):
-            member._enter_worker(index, derive_seed(lasting_seed, i))
+            member.enter_worker(index, derive_seed(lasting_seed, i))
         self._take_seats()
 
-    def _check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
+    def check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
         if not isinstance(action_space, TableActions):
             raise MisfitError(f"{type(self).__name__} trains with multiagent.train_async; use it.")
         for name, players in self._played_by.items():
@@ -232,10 +230,10 @@ class Players(Agent):
             with self._blaming(name):
                 fit(self.members[name], spaces, first)
 
-    def _forget_rollout(self) -> None:
+    def forget_rollout(self) -> None:
         for member in self.members.values():
-            member._forget_rollout()
+            member.forget_rollout()
         self._take_seats()
 
-    def _is_mid_rollout(self) -> bool:
-        return bool(self._waiting) or any(x._is_mid_rollout() for x in self._seats.values())
+    def is_mid_rollout(self) -> bool:
+        return bool(self._waiting) or any(x.is_mid_rollout() for x in self._seats.values())

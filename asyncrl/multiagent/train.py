@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from asyncrl.agents import DQN
 from asyncrl.checks import MAX_WORKERS, require_env_maker, whole_number
 from asyncrl.config.run import RunConfig
 from asyncrl.config.settings import declared
@@ -86,9 +85,8 @@ def train_async(
     given["callbacks"].append(keeper)
     with contextlib.ExitStack() as cleanup:
         for member in players.members.values():
-            if isinstance(member, DQN):
-                member._actors = workers
-                cleanup.callback(member._end_run)
+            member.actor_count = workers
+            cleanup.callback(member.end_run)
         train_agent_async(outdir, workers, make_table, **{**options, **given, "agent": players})
     return players
 

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from asyncrl.kernels.optimizer import ADAM, RMSPROP, RMSPROP_EPS_INSIDE_SQRT, Rule
 from asyncrl.optimizers import SharedAdam, SharedRMSprop, SharedRMSpropEpsInsideSqrt
+from asyncrl.optimizers.shared import has_step_hooks
 
 _KINDS: dict[type, int] = {
     SharedRMSprop: RMSPROP,
@@ -31,12 +32,6 @@ def why_not_fused(optimizer: Optimizer) -> str | None:
         if not group["eps"] > 0:
             return f"there is no kernel for {name} with eps=0"
     return None
-
-
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Torch's schedulers count too: they wrap `step`."""
-    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(hooks) or "step" in vars(optimizer)
 
 
 def moving_averages(optimizer: Optimizer, parameter: torch.Tensor) -> list[torch.Tensor]:

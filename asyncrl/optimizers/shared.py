@@ -121,3 +121,9 @@ def make_shared(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
             kind._create_state(optimizer, group)
         optimizer.load_state_dict(saved)
     return optimizer
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Torch's schedulers count too: they wrap `step`."""
+    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(hooks) or "step" in vars(optimizer)

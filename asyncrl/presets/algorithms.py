@@ -118,7 +118,7 @@ def make_agent(
         model.parameters(), lr=default_lr if lr is None else real_number("lr", lr)
     )
     agent = recipe.agent(model, optimizer, **{**defaults, **settings})
-    agent._network_spec = spec
+    agent.network_spec = spec
     note_defaults(agent, given | ({} if lr is None else {"lr": lr}))
     return agent
 

@@ -105,7 +105,7 @@ class FastA3C:
         )
         spec = {"name": "FastA3C", "frames": shape[0], "actions": n_actions}
         widths = {"hidden_size": sizes[0]} if given is None else {"hidden_sizes": sizes}
-        agent._network_spec = spec | widths
+        agent.network_spec = spec | widths
         return agent
 
     def _network(self, background: Any, frames: int, sizes: list[int], actions: int) -> nn.Module:

@@ -99,7 +99,7 @@ def _build_fast(algorithm: str, env: Any, settings: dict[str, Any]) -> Built:
     shared = {name: getattr(fast, name) for name in names}
     shared["trace_lambda"] = fast.gae_lambda
     agent = IMPALA(a3c.model, a3c.optimizer, **shared | settings)
-    agent._network_spec = a3c._network_spec
+    agent.network_spec = a3c.network_spec
     return Built(agent, fast)
 
 

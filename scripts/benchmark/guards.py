@@ -46,7 +46,7 @@ def main() -> None:
     Player.step, Player.reset = timed(useful, Player.step), timed(useful, Player.reset)
     SettingsView.exchange = timed(useful, SettingsView.exchange)  # Serves the hooks.
     agent._note_update = timed(guarding, agent._note_update)
-    agent._prepare_for_workers()
+    agent.prepare_for_workers()
     with tempfile.TemporaryDirectory() as outdir:
         start = time.process_time()
         train_agent_async(

@@ -71,7 +71,7 @@ def off_policy_pair(kind, backend, **options):
     pair = [presets.make_agent("impala", env, **settings, **options) for _ in range(2)]
     for weight in [*pair[0].model.parameters(), *pair[1].model.parameters()]:
         torch.nn.init.normal_(weight, std=0.3)
-    pair[0]._send_rollouts(Tray(), env.action_space)
+    pair[0].send_rollouts(Tray(), env.action_space)
     return pair
 
 
@@ -96,7 +96,7 @@ def test_an_update_follows_the_oracle(kind, runs_on, batch):
         info = None if legal is None else {"action_mask": legal[t]}
         actions.append(actor.act(states[t].numpy(), info))
         actor.observe(states[t + 1].numpy(), rewards[t], t == 9, False)
-    assert [learner._absorb(x) for x in actor._outbox[:batch]] == [0] * (batch - 1) + [1]
+    assert [learner.absorb_rollout(x) for x in actor._outbox[:batch]] == [0] * (batch - 1) + [1]
 
     def run(model, start, stop):
         if kind != "lstm":
@@ -136,13 +136,13 @@ def test_it_values_its_own_policy_from_anothers_play(backend):
     """The actor is right half the time. Without the correction, the value would be about 2."""
     actor, learner, env = make_impala(), make_impala(gamma=0.75, beta=0, backend=backend), Cue()
     torch.nn.init.zeros_(next(actor.model.parameters()))
-    actor._send_rollouts(tray := Tray(), env.action_space)
+    actor.send_rollouts(tray := Tray(), env.action_space)
     obs, _ = env.reset(seed=0)
     for _ in range(2500):
         obs, reward, *_ = env.step(actor.act(obs))
         actor.observe(obs, reward, False, False)
     for rollout in tray:
-        learner._absorb(rollout)
+        learner.absorb_rollout(rollout)
     assert learner.model(torch.eye(2))[1].tolist() == [[pytest.approx(4, abs=0.4)]] * 2
 
 

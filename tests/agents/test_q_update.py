@@ -62,7 +62,7 @@ def test_sixty_steps_of_updates(kind, backend):
 def test_final_epsilons_have_the_papers_odds():
     agent, counts = make_q(), Counter()
     for seed in range(3000):
-        agent._enter_worker(0, seed)
+        agent.enter_worker(0, seed)
         counts[agent.final_epsilon] += 1 / 3000
     assert counts == pytest.approx({0.1: 0.4, 0.01: 0.3, 0.5: 0.3}, abs=0.03)
 

@@ -155,7 +155,7 @@ def in_pfrls_way(outdir, agent, steps=400, options=None, **setup):
 
 def test_pfrls_contract(tmp_path):
     explorer = explorers.LinearDecayEpsilonGreedy(1, 0, 400, SAMPLE)
-    agent, counter = make_dqn(update_interval=2, explorer=explorer), multiprocessing.Value("Q")
+    agent = make_dqn(update_interval=2, explorer=explorer)
     steps, updates, sums = [], [], []
 
     def after_update(*arguments):
@@ -165,9 +165,9 @@ def test_pfrls_contract(tmp_path):
 
     assert agent.cumulative_steps == 0
     hooks = {"step_hooks": [lambda *x: steps.append(x)], "optimizer_step_hooks": [after_update]}
-    in_pfrls_way(tmp_path, agent, update_counter=counter, **hooks)
+    in_pfrls_way(tmp_path, agent, **hooks)
     assert agent.cumulative_steps == 400
-    assert 190 <= counter.value == agent.optim_t <= 192
+    assert 190 <= agent.optim_t <= 192
     assert updates == [(None, agent, i + 1) for i in range(agent.optim_t)]
     assert steps == [(None, agent, 2 * (i + 1)) for i in range(agent.optim_t)]
     assert (len(set(sums[:100])), len(set(sums[99:]))) == (100, 1)
@@ -329,7 +329,7 @@ def test_a_signal_leaves_no_process_and_a_run_that_resumes(tmp_path, number):
         options = {"checkpoint_freq": 200, "eval_interval": 100, "resume": True}
         return train_dqn("actor-learner", tmp_path, make_dqn(), steps=steps, **options)
 
-    make_dqn()._warm_up(False)
+    make_dqn().warm_up(False)
     with job(lambda: run(10**9)) as process:
         wait_until(lambda: len(list(tmp_path.glob("replay/transitions-*"))) > 1)
         os.kill(process.pid, number)
@@ -389,6 +389,8 @@ def test_one_process_repeats_bit_for_bit(tmp_path, backend):
 
 
 class Screens(Cue):
+    observation_space = gym.spaces.Box(0, 255, (4, 1000, 1000), np.uint8)
+
     def _show(self):
         super()._show()
         return np.zeros((4, 1000, 1000), np.uint8)

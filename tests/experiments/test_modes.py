@@ -47,7 +47,9 @@ def test_a_synchronous_run_repeats_bit_for_bit_whatever_the_timing(
         more |= {"processes": 3, "envs_per_worker": 2, "steps": 500, "eval_interval": 200}
         more |= {"make_env": lambda *_: gym.make(env), "global_step_hooks": hooks}
         train(tmp_path / name, agent=agent, synchronous=True, **more)
-        return agent._encode(), [row["mean"] for row in read_table(tmp_path / name / "scores.txt")]
+        return agent.encode_state(), [
+            row["mean"] for row in read_table(tmp_path / name / "scores.txt")
+        ]
 
     first = run("first", 1)
     assert run("again", 1, start_method="spawn" if algorithm == "acer" else "fork") == first

@@ -66,7 +66,7 @@ def test_a_mailbox_is_bounded_and_fair():
 
 def test_weights_reach_a_running_actor(backend):
     learner, other = (presets.make_agent("impala", Cue(), backend=backend) for _ in range(2))
-    actor = orders.unpack(orders.pack(other._as_remote_actor()))
+    actor = orders.unpack(orders.pack(other.make_remote_actor()))
     torch.nn.init.normal_(actor.model[0].child_modules[0][-2].weight, std=9)
     with actor.eval_mode():
         for action in (0, 1, 0):
@@ -83,8 +83,8 @@ class Post(Packer):
 
 def relay(learner, env, steps):
     """Play with a copy of the learner, and give the rollouts as they would arrive."""
-    actor, post, player = copy.deepcopy(learner._as_remote_actor()), Post(0), Player(env, None)
-    actor._send_rollouts(post, env.action_space)
+    actor, post, player = copy.deepcopy(learner.make_remote_actor()), Post(0), Player(env, None)
+    actor.send_rollouts(post, env.action_space)
     player.reset(0)
     for _ in range(steps):
         reward, done, reset, _ = player.step(actor.act(player.obs, player.info))
@@ -98,7 +98,7 @@ def test_ape_x_actors_give_each_transition_its_first_priority(backend):
     buffer = PrioritizedReplayBuffer(64, alpha=1, eps=0.01, error_max=None, num_steps=3)
     learner = make_dqn(replay_buffer=buffer, replay_start_size=64, backend=backend)
     (rollout,) = relay(learner, Cue(), 10)
-    learner._absorb(rollout)
+    learner.absorb_rollout(rollout)
     steps, wanted = rollout.steps, []
     for t in range(10):
         goal = sum(0.9**k * reward for k, reward in enumerate(steps.rewards[t : t + 3]))
@@ -125,7 +125,7 @@ def test_a_dqn_learner_stores_what_the_actor_would_have(env, options):
         if player.needs_reset:
             player.reset()
     for rollout in rollouts:
-        learner._absorb(rollout)
+        learner.absorb_rollout(rollout)
     assert len(learner.replay_buffer) == len(local.replay_buffer) > 70
     first = [x.replay_buffer._store.records(np.arange(1, 41))[0] for x in (learner, local)]
     for name in ("action", "rewards", "length", "terminal", "next_legal", "state_0"):
@@ -136,7 +136,7 @@ def test_an_acer_learner_corrects_for_the_actors_policy(backend):
     def learned(logits):
         twin = copy.deepcopy(learner)
         rollout.steps.behaviour = logits
-        twin._absorb(rollout)
+        twin.absorb_rollout(rollout)
         return weights(twin)
 
     learner = make_acer(backend=backend, n_times_replay=0, use_trust_region=False)

@@ -271,7 +271,7 @@ def test_a_layer_unfrozen_by_a_hook_trains_the_shared_weights(tmp_path):
 
 
 def test_a_snapshot_takes_no_shared_memory():
-    frozen = make_agent()._snapshot()
+    frozen = make_agent().make_snapshot()
     eval_performance(Cue(), frozen, 5, None)
     states = [x for state in frozen.optimizer.state.values() for x in state.values()]
     assert frozen.backend == "compiled"

@@ -53,7 +53,7 @@ def test_what_has_no_kernel_runs_on_torch(make_model, reason):
     before = weights(agent)
     play(agent, 5)
     assert agent.backend == "torch"
-    assert reason in agent._prepare_for_workers()
+    assert reason in agent.prepare_for_workers()
     assert not torch.equal(weights(agent), before)
     with pytest.raises(ValueError, match=reason):
         make_agent(make_model(), backend="compiled")

@@ -172,7 +172,7 @@ def test_a_hundred_updates_on_random_networks(seed):
             agent.act(obs)
             obs, (done, reset) = next(observations), events.random(2) < 0.1
             agent.observe(obs, events.normal(), done, reset)
-            updates += not agent._is_mid_rollout()
+            updates += not agent.is_mid_rollout()
         moves = [(value - first[name]).flatten() for name, value in model.state_dict().items()]
         runs[variant] = torch.cat(moves), dict(agent.get_statistics())
         assert {int(state["step"]) for state in optimizer.state.values()} == {100}

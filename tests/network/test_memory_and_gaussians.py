@@ -61,11 +61,11 @@ def test_each_env_keeps_its_own_memory_until_its_episode_ends(backend):
     agent = make_agent(model, lr=0, t_max=3, recurrent=True, backend=backend)
     streams = torch.randn(2, 7, 2)
     for start in (0, 3):
-        for agent._env_index, stream in enumerate(streams.numpy()):
+        for agent.env_index, stream in enumerate(streams.numpy()):
             for t in range(start, start + 3):
                 agent.act(stream[t])
-                agent.observe(stream[t + 1], 0, False, agent._env_index == 1 and t == 5)
-    for agent._env_index, history in enumerate([streams[0], streams[1, 6:]]):
+                agent.observe(stream[t + 1], 0, False, agent.env_index == 1 and t == 5)
+    for agent.env_index, history in enumerate([streams[0], streams[1, 6:]]):
         agent._rewards = []
         agent.act(history[-1].numpy())
         (_, want), _ = model(pack_sequence([history]), None)

@@ -21,7 +21,6 @@ from asyncrl.experiments.shared.counters import RUNNING, STOPPING, Board
 from asyncrl.experiments.shared.packing import Packer
 from asyncrl.experiments.workers.cpu import use_one_core
 from asyncrl.experiments.workers.worker import Assignment, Worker
-from asyncrl.memory.flat import Moves
 from asyncrl.replay_buffers.rollout import Outbox, Rollout
 
 _SECONDS_BETWEEN_REPORTS = 1  # While it is busy, as in an evaluation.
@@ -130,10 +129,9 @@ class _RemoteWorker(Worker):
 
     def _make_agent(self) -> None:
         super()._make_agent()
-        self._agent._moves = Moves.TO_PRIVATE
         # Numba's cache has no lock, and all of a node's actors start at once.
         with filelock.FileLock(Path(tempfile.gettempdir(), f"asyncrl-{_user()}.lock")):
-            self._agent._warm_up(synchronous=False)
+            self._agent.warm_up(synchronous=False)
 
     def _make_outbox(self) -> Outbox:
         return self
@@ -146,7 +144,7 @@ class _RemoteWorker(Worker):
 
     def _files_of(self, agent: Any) -> messages.Files:
         """The rest of its state is stale here, so the gateway adds the learner's."""
-        return {"model.pt": agent._encode()["model.pt"]}
+        return {"model.pt": agent.encode_state()["model.pt"]}
 
 
 def _user() -> int:

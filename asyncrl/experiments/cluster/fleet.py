@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import asyncrl
-from asyncrl.agents import DQN
 from asyncrl.checks import MAX_ACTORS
 from asyncrl.errors import MisfitError, WorkerError
 from asyncrl.experiments.cluster.actor import Actor
@@ -200,9 +199,8 @@ class Fleet:
 
 
 def _for_actors(job: Job, count: int) -> Job:
-    agent = job.agent._as_remote_actor()
-    if isinstance(agent, DQN):
-        agent._actors = count
+    agent = job.agent.make_remote_actor()
+    agent.actor_count = count
     return dataclasses.replace(job, agent=agent, remote_actors=count)
 
 

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from asyncrl.agents import DQN
 from asyncrl.errors import MisfitError, WorkerError
 from asyncrl.experiments.cluster.connection import LOCAL, connected
 from asyncrl.experiments.cluster.fleet import Fleet, Member
@@ -89,19 +88,15 @@ class Gateway:
             if not (has_work or self._letters or fleet.is_busy):
                 return
             idle = fleet.idle()
-            if board.phase[0] != RUNNING or self._letters or self._is_pretraining():
+            if board.phase[0] != RUNNING or self._letters or self._agent.pretraining_status():
                 board.heartbeats[0] += 1  # Waiting for the learner is no stall.
             else:
                 while idle and (order := self._next_order(idle[0])):
                     fleet.give(idle.pop(0), order, self._weights[1])
             fleet.listen(_SHORT_WAIT if self._letters or (idle and has_work) else _LONG_WAIT)
 
-    def _is_pretraining(self) -> bool:
-        return isinstance(self._agent, DQN) and self._agent._is_pretraining()
-
     def _steps_left(self) -> bool:
-        is_spent = isinstance(self._agent, DQN) and self._agent._is_budget_spent()
-        return not is_spent and self._board.steps.value < self._settings.steps
+        return not self._agent.is_budget_spent() and self._board.steps.value < self._settings.steps
 
     def _next_order(self, member: Member) -> Order | None:
         steps, evaluations, is_timed = range(0), {}, False
@@ -165,7 +160,7 @@ class Gateway:
 
     def _snapshot(self) -> messages.Files:
         self._view.adopt()
-        return self._agent._encode()
+        return self._agent.encode_state()
 
     def _take_over(self, member: Member) -> None:
         """Others do what a lost actor had not finished."""

@@ -8,7 +8,6 @@ from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared.mailbox import Mailbox
 from asyncrl.experiments.shared.settings import SharedSettings
 from asyncrl.memory.counter import SharedCounter
-from asyncrl.network.gradient_sum import GradientSum
 
 STARTING, RUNNING, STOPPING = range(3)
 _CACHE_LINE = 8  # int64s. A line for each worker keeps their writes from slowing one another.
@@ -29,12 +28,11 @@ class Board:
     """
 
     def __init__(self, job: Job, first_step: int) -> None:
-        settings = job.settings
-        agent: Any = job.agent
+        settings, agent = job.settings, job.agent
         self.steps, self.first_step = SharedCounter(first_step), first_step
         self.settings = SharedSettings(job.process_count, agent)
-        self.gradient_total = GradientSum.make_total(agent.model) if settings.synchronous else None
-        self.round_length = agent.t_max if settings.synchronous else 0
+        self.gradient_total = agent.make_gradient_total() if settings.synchronous else None
+        self.round_length = agent.round_length()
         self.mailbox = Mailbox(settings.workers) if job.sends_rollouts else None
         cells = torch.zeros(job.process_count + 1, _CACHE_LINE).long().share_memory_()
         self.__setstate__({"_cells": cells})

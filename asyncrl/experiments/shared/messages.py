@@ -35,9 +35,9 @@ class GameEnded(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """The means of the agent's training figures since the last such message."""
+    """The means of the agent's sampled statistics since the last such message."""
 
-    figures: Numbers
+    means: Numbers
     statistics: Statistics | None = None  # From a learner, whose actors cannot know them.
 
 

@@ -113,7 +113,7 @@ class SettingsView:
 def find_numbers(agent: Agent) -> list[_Place]:
     own = {key: vars(agent)[key] for key in agent.hyperparameters if key in vars(agent)}
     places = [_Place(k) for k, x in own.items() if isinstance(x, bool | None) or _is_number(x)]
-    for name, part in agent._parts().items():
+    for name, part in agent.saved_parts().items():
         for index, group in enumerate(getattr(part, "param_groups", [])):
             for key, value in group.items():
                 if _is_number(value):

@@ -16,11 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.agents import DQN
 from asyncrl.config import RunConfig
 from asyncrl.errors import MisfitError
 from asyncrl.experiments.shared.messages import ReplayFile
-from asyncrl.memory.limit import memory_limit
+from asyncrl.memory.limit import require_room
 from asyncrl.replay_buffers import EpisodicReplayBuffer
 from asyncrl.replay_buffers.episode import stack_axis
 from asyncrl.replay_buffers.file import encode_episodes, read_episodes
@@ -176,20 +175,3 @@ def check_room(buffer: EpisodicReplayBuffer, obs: Any, settings: RunConfig) -> N
     capacity = buffer.capacity or 0
     steps = min(capacity * settings.workers, settings.steps)
     require_room(step_bytes * steps, f"{settings.workers} x {capacity:,}")
-
-
-def join_transitions(agent: DQN, env: Any, obs: Any, settings: RunConfig) -> None:
-    """Lay a DQN's replay out for this env, unless it cannot fit."""
-    layout, buffer = agent._fit_env(env, obs), agent.replay_buffer
-    copies = 1 + (agent.hindsight.n_goals if agent.hindsight else 0)
-    steps = min(buffer.capacity or 0, len(buffer) + copies * settings.steps)
-    require_room(layout.step_bytes * steps, f"{steps:,}")
-    agent._lay_out(layout, env.action_space)
-
-
-def require_room(needed: int, steps: str) -> None:
-    if needed > (limit := memory_limit()):
-        raise MisfitError(
-            f"Replay needs {needed / 1e9:,.1f} GB for {steps} steps, but this job has "
-            f"{limit / 1e9:,.1f} GB of memory. Lower the buffer's capacity."
-        )

@@ -20,7 +20,7 @@ from asyncrl.experiments.workers.worker import Worker
 from asyncrl.utils.seeds import separate_stream
 
 _SECONDS_BETWEEN_TICKS = 0.05
-_SET_BY_WORKER = ("training", "process_idx", "_moves", "_figures", "_last_step")
+_SET_BY_WORKER = ("training", "process_idx", "sampled_statistics", "last_step")
 
 
 class InProcess(Run):
@@ -34,7 +34,8 @@ class InProcess(Run):
         before = {name: getattr(agent, name) for name in _SET_BY_WORKER}
         worker = _OwnWorker(self._job, self._board, self._assign(0), self._receive, poll=self._poll)
         with contextlib.ExitStack() as restore, separate_stream(0):
-            restore.callback(vars(agent).update, before, _global_step=0)
+            restore.callback(vars(agent).update, before, run_step=0)
+            restore.callback(agent.leave_worker)
             restore.callback(distribution.set_default_validate_args, distribution._validate_args)
             restore.callback(torch.set_flush_denormal, torch.tensor(1e-30).mul(1e-10).item() == 0)
             distribution.set_default_validate_args(False)

@@ -3,8 +3,7 @@
 import time
 from typing import Any
 
-from asyncrl.agents import DQN
-from asyncrl.agents.dqn_progress import LearnerPlan
+from asyncrl.agents.actor_learner import LearnerPlan
 from asyncrl.errors import WorkerError
 from asyncrl.experiments.shared import messages
 from asyncrl.experiments.shared.counters import STOPPING
@@ -22,7 +21,7 @@ class Supervisor(Run):
         self._stop_event, self._exception_event = stop_event, exception_event
         self._pool = Pool(self._job, self._board)
         self._restarts, self._hooks = 0, None
-        if isinstance(self._job.agent, DQN):
+        if plan.hooks:
             self._hooks = UpdateHooks(
                 self._job.agent, plan, self._board, self._recorder.shared_settings
             )

@@ -46,7 +46,7 @@ class Recorder:
         self.success: Evaluation | None = None
         self.history: list[dict[str, float]] = []
         self._earlier_seconds, self._started = state.elapsed, time.monotonic()
-        self._first_values = job.agent._manifest()["settings"]
+        self._first_values = job.agent.make_manifest()["settings"]
         self._set_earlier = set(state.set_by_hooks)
         self._given = given_settings(job.agent) | state.given
         self._updates: list[messages.Updated] = []
@@ -90,9 +90,9 @@ class Recorder:
                 self._agent.metadata.update(metadata)
             case messages.GameBegan(step, info):
                 self._callbacks.tell("on_episode_start", callbacks.EpisodeStart(step, worker, info))
-            case messages.Measured(figures, statistics):
+            case messages.Measured(means, statistics):
                 self._from_learner.update(statistics or ())
-                self._curves.add_figures(figures)
+                self._curves.add_statistics(means)
                 self.record_progress()
             case messages.Updated():
                 self._updates.append(message)
@@ -118,8 +118,8 @@ class Recorder:
             self.adopt_settings()
             row, games = self._curves.take(step, elapsed)
             self._folder.add_progress(row)
-            figures = {k: x for k, x in row.items() if k != "step" and not math.isnan(x)}
-            self._tensorboard.write(step, train=figures, episode=games)
+            means = {k: x for k, x in row.items() if k != "step" and not math.isnan(x)}
+            self._tensorboard.write(step, train=means, episode=games)
             self._callbacks.tell("on_progress", row)
 
     def require_an_update(self) -> None:
@@ -146,7 +146,7 @@ class Recorder:
 
     def snapshot(self) -> messages.Files:
         self.adopt_settings()
-        return self._agent._encode()
+        return self._agent.encode_state()
 
     def adopt_settings(self) -> None:
         """Give the caller's agent whatever hooks have set in the workers."""
@@ -186,7 +186,7 @@ class Recorder:
     ) -> messages.Files:
         self.adopt_settings()
         pending = [x for x in self.scoreboard.pending.values() if x.step <= step]
-        manifest = self._agent._manifest()
+        manifest = self._agent.make_manifest()
         state = RunState(
             set_by_hooks={
                 name: value

@@ -9,7 +9,6 @@ import sys
 import time
 from typing import Any, NamedTuple
 
-from asyncrl.agents import DQN
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
 from asyncrl.experiments.shared.counters import RUNNING, STOPPING, Board
@@ -50,8 +49,8 @@ class Run(abc.ABC):
         self._has_begun = False
         self._first_model = None if state.step else self._model_digest()
         self._journal = None
-        if isinstance(agent := self._job.agent, DQN):
-            self._journal = TransitionJournal(agent.replay_buffer, self._folder.replay)
+        if (buffer := self._job.agent.shared_replay()) is not None:
+            self._journal = TransitionJournal(buffer, self._folder.replay)
 
     @abc.abstractmethod
     def _train(self) -> None:
@@ -135,10 +134,9 @@ class Run(abc.ABC):
         self._folder.flush()
         if self._journal:
             self._journal.save_if_due()
-        if isinstance(agent := self._job.agent, DQN) and agent.imitation:
-            done, due = int(agent.pretraining.updates), agent.imitation.pretrain_updates
-            line = f"Pre-training: {done:,}/{due:,} updates"
-            self._recorder.progress.prelude = line if done < due else ""
+        status = self._job.agent.pretraining_status()
+        line = f"Pre-training: {status.done:,}/{status.total:,} updates" if status else ""
+        self._recorder.progress.prelude = line
         self._recorder.progress.update(self._recorder.step, self._recorder.best_score)
         self._recorder.record_progress()
         self._announce_checkpoints()

@@ -3,7 +3,6 @@
 import logging
 import math
 
-from asyncrl.agents import DQN
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.store.checkpoints import RunState, newest_checkpoint
 from asyncrl.experiments.store.mirror import Mirror
@@ -43,7 +42,7 @@ def find_starting_point(
         has_succeeded = score is not None and settings.is_success(score)
         save = locate_folder(folder.path / "successful") if has_succeeded else path
         load_for_resume(job.agent, save, state)
-        updates = job.agent.optim_t if isinstance(job.agent, DQN) else 0
+        updates = job.agent.update_count()
         is_spent = state.step >= settings.steps or updates >= (settings.max_updates or math.inf)
         is_finished = is_spent and not state.pending
         if has_succeeded or (is_finished and (folder.path / f"{state.step}_finish").exists()):
@@ -56,13 +55,15 @@ def find_starting_point(
         logger.info("Resuming at step %s.", f"{state.step:,}")
     if not _restore_replay(job, folder, logger) and state.step:
         logger.warning("%s holds no replay, so the buffers are refilled.", folder.path)
-    if isinstance(job.agent, DQN):
-        to_come = len(job.agent.replay_buffer) + settings.steps - state.step
-        if to_come < (wanted := job.agent._replay_start()):
+    if (buffer := job.agent.shared_replay()) is not None:
+        to_come = len(buffer) + settings.steps - state.step
+        if to_come < (wanted := job.agent.replay_start()):
             logger.warning(
                 "The run will end before replay_start_size, %s, and learn nothing.", wanted
             )
-    groups = [x for part in job.agent._parts().values() for x in getattr(part, "param_groups", [])]
+    groups = [
+        x for part in job.agent.saved_parts().values() for x in getattr(part, "param_groups", [])
+    ]
     if groups and not job.step_hooks and all(group.get("lr") == 0 for group in groups):
         logger.warning("The learning rate is 0, and no hook sets it. Was it loaded from a save?")
     if settings.save_best_so_far_agent or state.best_score is None:
@@ -72,7 +73,6 @@ def find_starting_point(
 
 def _restore_replay(job: Job, folder: RunFolder, logger: logging.Logger) -> bool:
     """Returns False if the agent has replay, and nothing to fill it with."""
-    if isinstance(job.agent, DQN):
-        buffer = job.agent.replay_buffer
+    if (buffer := job.agent.shared_replay()) is not None:
         return load_transitions(buffer, folder.replay, logger) or len(buffer) > 0
-    return job.agent._replay() is None or folder.replay.deal(job.settings.workers)
+    return job.agent.own_replay() is None or folder.replay.deal(job.settings.workers)

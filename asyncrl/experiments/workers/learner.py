@@ -8,7 +8,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from asyncrl.agents.dqn_progress import LearnerPlan
+from asyncrl.agents import Agent
+from asyncrl.agents.actor_learner import LearnerPlan
 from asyncrl.callbacks import StopRun
 from asyncrl.errors import MisfitError
 from asyncrl.experiments.curves import Sampler
@@ -35,42 +36,41 @@ def wait_until(condition: Callable[[], bool], keep_going: Callable[[], bool]) ->
     return True
 
 
-def announce_pretraining(agent: Any) -> None:
-    if agent._is_pretraining() and agent.process_idx == 0:
-        left = agent.imitation.pretrain_updates - int(agent.pretraining.updates)
-        shown = f"{len(agent.demonstrations):,} demonstrated steps"
-        _logger.info("Pre-training on %s, for %s updates.", shown, f"{left:,}")
+def announce_pretraining(agent: Agent) -> None:
+    if (status := agent.pretraining_status()) and agent.process_idx == 0:
+        shown, left = f"{status.demonstrated_steps:,}", f"{status.total - status.done:,}"
+        _logger.info("Pre-training on %s demonstrated steps, for %s updates.", shown, left)
 
 
-def pretrain(agent: Any, keep_going: Callable[[], bool]) -> None:
+def pretrain(agent: Agent, has_learner: bool, keep_going: Callable[[], bool]) -> None:
     """Hold an actor until the demonstrations are learned, by the learner or else here."""
     announce_pretraining(agent)
-    if agent._has_learner:
-        wait_until(lambda: not agent._is_pretraining(), keep_going)
-    while not agent._has_learner and agent._is_pretraining() and keep_going():
-        agent._update()
+    if has_learner:
+        wait_until(lambda: not agent.pretraining_status(), keep_going)
+    while not has_learner and agent.pretraining_status() and keep_going():
+        agent.update_if_due()
 
 
-def pace(agent: Any, keep_going: Callable[[], bool]) -> bool:
+def pace(agent: Agent, keep_going: Callable[[], bool]) -> bool:
     """Hold an actor while the learner is behind. Returns whether it may take another step."""
-    progress = agent.progress
-    if agent._has_learner and progress.backlog > _LEAD:
-        wait_until(lambda: progress.backlog <= _LEAD // 2 or agent._is_budget_spent(), keep_going)
-    return not agent._is_budget_spent()
+    backlog = agent.update_backlog
+    if backlog() > _LEAD:
+        wait_until(lambda: backlog() <= _LEAD // 2 or agent.is_budget_spent(), keep_going)
+    return not agent.is_budget_spent()
 
 
 class Learner:
     """Does the updates that the actors' steps call for, until all actors have ended."""
 
     def __init__(self, job: Job, board: Board, assignment: Any, send: Callable[..., None]) -> None:
-        self._agent: Any = job.agent
+        self._agent = job.agent
         self._board, self._send, self._last_step = board, send, job.settings.steps
         self._index, self._seed = assignment.number, assignment.seed
 
     def run(self) -> None:
         agent, board = self._agent, self._board
         seed_generators(self._seed)
-        agent._enter_worker(self._index, self._seed)
+        agent.enter_worker(self._index, self._seed)
         settings, last_published = SettingsView(board.settings, agent), time.monotonic()
         try:
             self._get_ready()
@@ -89,7 +89,7 @@ class Learner:
                 if now >= sampler.next_time or step >= sampler.next_step:
                     sampler.sample(step)
                 if now > last_published + _SECONDS_BETWEEN_PUBLISHING:
-                    agent._publish()
+                    agent.publish_state()
                     last_published = time.monotonic()
         finally:
             self._finish()
@@ -101,19 +101,19 @@ class Learner:
         return
 
     def _has_work(self) -> bool:
-        return self._agent._has_update_to_do()
+        return self._agent.has_update_due()
 
     def _work(self) -> None:
-        self._agent._update()
+        self._agent.update_if_due()
 
     def _report(self, measured: messages.Measured) -> None:
         self._send(measured)
 
     def _finish(self) -> None:
-        self._agent._publish()
+        self._agent.publish_state()
 
     def _hooks_have_run(self) -> bool:
-        return self._board.hooked[0] >= self._agent.optim_t
+        return self._board.hooked[0] >= self._agent.update_count()
 
     def _wait_for_work(self) -> bool:
         board = self._board
@@ -131,19 +131,19 @@ class Learner:
 class UpdateHooks:
     """Calls a plan's hooks in the caller's process, on a thread, after each of the updates."""
 
-    def __init__(self, agent: Any, plan: LearnerPlan, board: Board, settings: SettingsView) -> None:
+    def __init__(
+        self, agent: Agent, plan: LearnerPlan, board: Board, settings: SettingsView
+    ) -> None:
         self._agent = agent
         self._plan, self._board, self._settings = plan, board, settings
         self._thread = threading.Thread(target=self._run, name="asyncrl-hooks", daemon=True)
         self._is_closed = False
         self.failure: str | None = None
         self.stop_reason: str | None = None
-        if plan != plan.for_workers():
-            board.hooked[0] = self._agent.optim_t
+        board.hooked[0] = agent.update_count()
 
     def start(self) -> None:
-        if self._board.hooked[0] <= self._agent.optim_t:
-            self._thread.start()
+        self._thread.start()
 
     def close(self, seconds: float) -> None:
         self._is_closed = True
@@ -153,7 +153,7 @@ class UpdateHooks:
     def _run(self) -> None:
         agent, hooked = self._agent, self._board.hooked
         try:
-            while wait_until(lambda: agent.optim_t > hooked[0], lambda: not self._is_closed):
+            while wait_until(lambda: agent.update_count() > hooked[0], lambda: not self._is_closed):
                 self._call(hooked[0] + 1)
                 hooked[0] += 1
         except StopRun as stop:
@@ -162,11 +162,6 @@ class UpdateHooks:
             self.failure = f"A hook of the learner raised an exception:\n\n{traceback.format_exc()}"
 
     def _call(self, update: int) -> None:
-        agent, plan = self._agent, self._plan
-        if plan.update_counter is not None:
-            plan.update_counter.value += 1
-        for hook in plan.optimizer_step_hooks:
-            hook(None, agent, update)
-        for hook in plan.step_hooks:
-            hook(None, agent, update * agent.update_interval)
+        for hook in self._plan.hooks:
+            hook(self._agent, update)
         self._settings.exchange_as_supervisor(self._board.steps.value)

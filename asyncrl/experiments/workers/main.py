@@ -30,7 +30,7 @@ from asyncrl.experiments.workers.learner import Learner
 from asyncrl.experiments.workers.rollout_learner import RolloutLearner
 from asyncrl.experiments.workers.synchronous import LockstepWorker
 from asyncrl.experiments.workers.worker import Worker
-from asyncrl.network.rules import has_step_hooks
+from asyncrl.optimizers.shared import has_step_hooks
 
 
 class Parcel:

@@ -4,14 +4,13 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from asyncrl.agents import DQN
 from asyncrl.episodes import Player
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
 from asyncrl.experiments.shared.counters import Board
 from asyncrl.experiments.shared.mailbox import Mailbox
 from asyncrl.experiments.shared.packing import Packer, Unpacker
-from asyncrl.experiments.store.replay_files import ReplayJournal, check_room, join_transitions
+from asyncrl.experiments.store.replay_files import ReplayJournal, check_room
 from asyncrl.experiments.workers.learner import Learner, announce_pretraining, wait_until
 from asyncrl.replay_buffers.rollout import Rollout
 
@@ -35,47 +34,43 @@ class LocalOutbox:
 
 
 class RolloutLearner(Learner):
-    """It holds any replay itself. A DQN does the updates that are due before it takes more."""
+    """It holds any replay itself. It makes the updates that are due before it takes more."""
 
     def __init__(self, job: Job, board: Board, assignment: Any, send: Callable[..., None]) -> None:
         super().__init__(job, board, assignment, send)
         assert board.mailbox is not None
         self._job, self._mailbox, self._unpacker = job, board.mailbox, Unpacker()
-        self._files, self._is_dqn = assignment.replay_files, isinstance(job.agent, DQN)
+        self._files = assignment.replay_files
         self._journal: ReplayJournal | None = None
 
     def _get_ready(self) -> None:
-        agent, buffer = self._agent, self._agent._replay()
+        agent, buffer = self._agent, self._agent.own_replay()
         agent.process_idx = 0  # In the place of the first worker, whose checks these are.
-        if self._is_dqn or buffer is not None:
+        if agent.shared_replay() is not None or buffer is not None:
             with contextlib.closing(self._job.make_env(0, False)) as env:
                 (player := Player(env, None, agent)).reset()
                 if buffer is None:
-                    join_transitions(agent, env, player.obs, self._job.settings)
+                    agent.prepare_replay(env, player.obs, self._job.settings.steps)
                     announce_pretraining(agent)
                 else:
                     check_room(buffer, player.obs, self._job.settings)
                     self._journal = ReplayJournal(buffer, 0, self._files, self._send)
 
     def _has_work(self) -> bool:
-        return (self._is_dqn and super()._has_work()) or self._mailbox.has_mail()
-
-    def _hooks_have_run(self) -> bool:
-        return not self._is_dqn or super()._hooks_have_run()
+        return super()._has_work() or self._mailbox.has_mail()
 
     def _work(self) -> None:
         agent, updates = self._agent, self._mailbox.updates
-        if self._is_dqn and agent._has_update_to_do():
-            agent._update()
+        if agent.update_if_due():
             updates += 1
             return
         letter, steps = self._mailbox.take() or b"", 0
         for rollout in self._unpacker.read(letter):
-            agent._figures.note("policy_lag", updates.item() - rollout.version)
-            updates += agent._absorb(rollout)
+            agent.sampled_statistics.note("policy_lag", updates.item() - rollout.version)
+            updates += agent.absorb_rollout(rollout)
             steps += len(rollout.steps)
             self._keep_going()
-        agent._figures.note("bytes_per_step", len(letter) / max(steps, 1), weight=steps)
+        agent.sampled_statistics.note("bytes_per_step", len(letter) / max(steps, 1), weight=steps)
         if self._journal:
             self._journal.save_if_due()
 
@@ -87,5 +82,4 @@ class RolloutLearner(Learner):
         super()._finish()
         if self._journal:
             self._journal.close()
-        if self._is_dqn:
-            self._agent.replay_buffer._stop_all_episodes()
+        self._agent.leave_worker()

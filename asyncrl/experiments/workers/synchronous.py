@@ -3,12 +3,10 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from asyncrl.experiments.shared.counters import RUNNING, STOPPING
 from asyncrl.experiments.shared.messages import EvaluationEnded
 from asyncrl.experiments.workers.worker import Worker
-from asyncrl.network.gradient_sum import GradientSum
 
 _SPINS = 2000  # Before a waiting worker begins to sleep between looks.
 _yield_core: Callable[[], object] = getattr(os, "sched_yield", lambda: time.sleep(0))
@@ -20,14 +18,13 @@ class LockstepWorker(Worker):
     So timing cannot change the result. Every wait ends when the run stops.
     """
 
-    _agent: Any  # A RolloutAgent.
     _has_begun = False
 
     def _claim_steps(self) -> Iterator[int]:
         agent, board, index = self._agent, self._board, self._index
         workers, last = self._settings.workers, self._settings.steps
         assert board.gradient_total is not None
-        agent._gradient_sum = GradientSum(agent.model, board.gradient_total, workers)
+        self._gradients = agent.collect_gradients(board.gradient_total, workers)
         self._has_begun = True
         length, chores = board.round_length, self._chores
         self._chores = []  # They wait for the round's end.
@@ -38,8 +35,8 @@ class LockstepWorker(Worker):
                 if board.phase[0] != RUNNING:
                     return
                 yield step
-            if agent._is_mid_rollout():
-                agent._end_rollout(self._players[agent._env_index].obs)
+            if agent.is_mid_rollout():
+                agent.end_rollout(self._players[agent.env_index].obs)
                 self._next_env()
             if not self._finish_round(number, own[-1] if own else 0, stop):
                 return
@@ -66,12 +63,12 @@ class LockstepWorker(Worker):
             return False
         if not self._wait(lambda: board.turn[0] == own_turn):
             return False
-        self._agent._gradient_sum.hand_in()
+        self._gradients.hand_in()
         if own_step:
             self._shared_settings.exchange(index, own_step)
         if index == workers - 1:
             self._shared_settings.adopt()
-            self._agent._apply_gradient_sum()
+            self._agent.apply_gradient_sum()
             board.steps.set(stop)
         board.turn[0] = own_turn + 1
         if not self._wait(lambda: board.turn[0] >= number * workers):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asyncrl.agents import DQN, IMPALA
-from asyncrl.agents.statistics import Figures
+from asyncrl.agents.agent import LastStep
+from asyncrl.agents.statistics import Statistics
 from asyncrl.callbacks import StopRun
 from asyncrl.episodes import Game, Player, game_goes_on, info_optional, seed_unless_seeded
 from asyncrl.errors import MisfitError
@@ -21,7 +21,6 @@ from asyncrl.experiments.store.replay_files import (
     ReplayJournal,
     check_room,
     check_storable,
-    join_transitions,
 )
 from asyncrl.experiments.workers import profile as stages
 from asyncrl.experiments.workers.env_facts import EnvFacts
@@ -80,8 +79,7 @@ class Worker:
             finally:
                 if self._journal:
                     self._journal.close()
-                if isinstance(self._agent, DQN):
-                    self._agent.replay_buffer._stop_all_episodes()
+                self._agent.leave_worker()
             self._send(messages.Finished())
 
     def _train(self) -> None:
@@ -94,8 +92,7 @@ class Worker:
         reset_env = timed(stages.ENV_RESET, self._reset)
         hooks = [timed(stages.HOOKS, hook) for hook in self._hooks]
         step, shares_settings = 0, bool(self._job.step_hooks or self._job.evaluation_hooks)
-        if isinstance(agent, DQN):
-            pretrain(agent, self._keep_going)
+        pretrain(agent, self._job.has_learner, self._keep_going)
         for player in self._players:
             self._report_start(player, self._board.first_step)
         self._evaluation_clock = EvaluationClock(self._settings.eval_seconds, self._elapsed)
@@ -105,14 +102,14 @@ class Worker:
             self._profiler.start()
         for step in self._claim_steps():
             heartbeats[index] += 1
-            agent._global_step, player = step, self._players[agent._env_index]
+            agent.run_step, player = step, self._players[agent.env_index]
             action = act(player.obs, player.info)
             reward, done, reset, game = step_env(player, action)
             observe(player.obs, reward, done, reset, player.info)
             if game:
                 self._report_end(player, game, step)
             for hook in hooks:
-                agent._last_step = action, reward, done, reset
+                agent.last_step = LastStep(action, reward, done, reset)
                 try:
                     hook(player.env, agent, step)
                 except StopRun as stop:
@@ -122,7 +119,7 @@ class Worker:
                     chore(step)
             if player.needs_reset:
                 reset_env(player)
-            if not agent._is_mid_rollout():
+            if not agent.is_mid_rollout():
                 self._next_env()
                 if shares_settings:
                     self._share_settings(step)
@@ -142,7 +139,7 @@ class Worker:
 
     def _claim_steps(self) -> Iterator[int]:
         phase, claim, last = self._board.phase, self._board.steps.increment, self._settings.steps
-        is_paced = isinstance(self._agent, DQN)
+        is_paced = self._agent.counts_updates
         while (
             (not is_paced or pace(self._agent, self._keep_going))
             and phase[0] == RUNNING
@@ -154,7 +151,7 @@ class Worker:
         self._shared_settings.exchange(self._index, step)
 
     def _next_env(self) -> None:
-        self._agent._env_index = (self._agent._env_index + 1) % len(self._players)
+        self._agent.env_index = (self._agent.env_index + 1) % len(self._players)
 
     def _reset(self, player: Player) -> None:
         if self._journal:
@@ -162,7 +159,7 @@ class Worker:
         is_new_game = not game_goes_on(player.info)
         player.reset()
         if is_new_game:
-            self._report_start(player, self._agent._global_step)
+            self._report_start(player, self._agent.run_step)
 
     def _report_start(self, player: Player, step: int) -> None:
         if self._job.reports_starts:
@@ -180,15 +177,15 @@ class Worker:
     def _make_agent(self) -> None:
         if self._job.make_agent is not None:
             self._agent = self._job.make_agent(self._index)
-            self._agent._join(self._job.agent)
+            self._agent.join_run(self._job.agent)
         seed = derive_seed(self._settings.seed_of(self._index), self._index)
-        self._agent._enter_worker(self._index, seed)
+        self._agent.enter_worker(self._index, seed)
         self._shared_settings = SettingsView(self._board.settings, self._agent)
         self._shared_settings.adopt()
 
     def _get_ready(self) -> None:
         """Start the training envs and the replay. Raises MisfitError if they do not suit."""
-        count, buffer = self._settings.envs_per_worker, self._agent._replay()
+        count, buffer = self._settings.envs_per_worker, self._agent.own_replay()
         self._env_facts = EnvFacts(self._agent, self._board.first_step == 0, self._send)
         self._players = [self._make_player(self._index * count + k, False) for k in range(count)]
         for k, player in enumerate(self._players):
@@ -197,13 +194,13 @@ class Worker:
         self._env_facts.note_start(self._players[0], is_first_worker=self._index == 0)
         if self._checks_fit():
             with separate_stream(self._seed):
-                self._agent._check_fit(obs, env.action_space)
-        if isinstance(self._agent, DQN | IMPALA) or self._job.sends_rollouts or buffer is not None:
+                self._agent.check_fit(obs, env.action_space)
+        if self._agent.needs_learner or self._job.sends_rollouts or buffer is not None:
             check_storable(obs, self._players[0].observation_space)
         if self._job.sends_rollouts:
-            self._agent._send_rollouts(self._make_outbox(), env.action_space)
-        elif isinstance(self._agent, DQN):
-            join_transitions(self._agent, env, obs, self._settings)
+            self._agent.send_rollouts(self._make_outbox(), env.action_space)
+        elif self._agent.shared_replay() is not None:
+            self._agent.prepare_replay(env, obs, self._settings.steps)
         elif buffer is not None:
             check_room(buffer, obs, self._settings)
             self._journal = ReplayJournal(buffer, self._index, self._replay_files, self._send)
@@ -247,12 +244,12 @@ class Worker:
             self._journal.save()
 
     def _files_of(self, agent: Any) -> messages.Files:
-        return agent._encode()
+        return agent.encode_state()
 
     def _play_snapshots(self, snapshots: dict[int, messages.Files]) -> None:
         for step, files in snapshots.items():
-            frozen = self._agent._snapshot()
-            frozen._decode(files)
+            frozen = self._agent.make_snapshot()
+            frozen.decode_state(files)
             self._evaluate(frozen, step)
 
     def _evaluate_if_time(self, step: int) -> None:
@@ -266,7 +263,7 @@ class Worker:
         if self._profiler:
             self._profiler.pause()
         self._share_settings(step)
-        frozen = self._agent._snapshot()
+        frozen = self._agent.make_snapshot()
         self._send(messages.EvaluationBegan(step, self._files_of(frozen)))
         self._evaluate(frozen, step)
         if self._profiler:
@@ -274,7 +271,7 @@ class Worker:
 
     def _evaluate(self, frozen: Any, step: int) -> None:
         settings, seed = self._settings, derive_seed(self._seed, _EVALUATION, step)
-        infos = Figures()
+        infos = Statistics()
         with separate_stream(seed):
             if self._test_player is None:
                 self._test_player = self._make_player(self._index, test=True)
