@@ -53,7 +53,7 @@ def check_trainable(
     obs = copy.deepcopy(spaces.observation_space).sample()
     if (buffer := member.own_replay()) is not None:
         check_storable(obs, spaces.observation_space)
-        run: Any = SimpleNamespace(processes=workers, steps=players * steps)
+        run: Any = SimpleNamespace(workers=workers, steps=players * steps)
         check_room(buffer, obs, run)
     if not isinstance(member, DQN):
         return
