@@ -38,44 +38,22 @@ def run_program(capsys):
     return run
 
 
-def shortened(code):
-    """With a tenth of the steps: 50_000 becomes 5000, and 1e5 becomes 1e4."""
-    code = re.sub(r"(?<=\d)_000\b", "00", code)
-    return re.sub(r"(?<=\de)\d\b", lambda power: str(int(power[0]) - 1), code)
-
-
-def run_commands(page, edit=str):
-    for line in edit("".join(blocks(page, "sh"))).splitlines():
+def run_commands(page):
+    for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("asyncrl "):
             main(shlex.split(line)[1:])
 
 
-LONG_PROGRAMS = ["learner.md", "training.md", "agents.md", "dqn.md"]
-
-
-@pytest.mark.parametrize("page", LONG_PROGRAMS)
-def test_the_first_program_runs_to_its_score(run_program, page):
-    assert 8 <= run_program(shortened(blocks(page, "python")[0])) <= 500  # CartPole's range.
-
-
 @pytest.mark.parametrize(
-    "page",
-    [
-        "tutorial.md",
-        "hard-tasks.md",
-        *(pytest.param(page, marks=pytest.mark.slow) for page in LONG_PROGRAMS),
-    ],
+    "page", ["tutorial.md", "hard-tasks.md", "learner.md", "training.md", "agents.md", "dqn.md"]
 )
 def test_the_first_program_learns(run_program, page):
     assert run_program(blocks(page, "python")[0]) > 100  # A random policy scores about 22.
 
 
-@pytest.mark.parametrize(
-    ("edit", "score"), [(shortened, 8), pytest.param(str, 100, marks=pytest.mark.slow)]
-)
-def test_the_tutorials_commands(capsys, edit, score):
-    run_commands("tutorial.md", edit)
-    assert float(re.search(r"Mean score: (\S+)", capsys.readouterr().out)[1]) > score
+def test_the_tutorials_commands(capsys):
+    run_commands("tutorial.md")
+    assert float(re.search(r"Mean score: (\S+)", capsys.readouterr().out)[1]) > 100
     assert {"curve.png", "cartpole.gif", "both.png"} <= {path.name for path in Path().iterdir()}
 
 

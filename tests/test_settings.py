@@ -3,30 +3,15 @@
 import inspect
 import json
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from toys import Catch, Cue, read_table, train, weights
+from toys import Catch, Cue, Dial, read_table, train, weights
 
 from asyncrl import Learner, agents
 from asyncrl.callbacks import Callback
 from asyncrl.experiments import record_demonstrations
 from asyncrl.presets import make_agent
-
-
-class Dial(Cue):
-    """It pays for a number near the cue."""
-
-    def __init__(self):
-        super().__init__()
-        self.action_space = gym.spaces.Box(-1, 1, (1,))
-
-    def step(self, action):
-        cue = self.cue
-        obs, _, *rest = super().step(0)
-        return obs, 5 - 5 * abs(float(action[0]) - cue), *rest
-
 
 AGENTS = {
     "a3c": agents.A3C,

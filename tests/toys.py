@@ -87,6 +87,23 @@ class Cue(gym.Env):
         return np.eye(2, dtype=np.float32)[self.cue]
 
 
+class Dial(Cue):
+    """It pays for a number near the cue: 50 for a perfect game, and 25 at most without looking."""
+
+    def __init__(self):
+        super().__init__()
+        self.action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def step(self, action):
+        cue = self.cue
+        obs, _, *rest = super().step(0)
+        return obs, 5 - 5 * abs(float(action[0]) - cue), *rest
+
+
+gym.register("Cue-v0", Cue)
+gym.register("Dial-v0", Dial)
+
+
 class OneState(gym.Env):
     observation_space = gym.spaces.Box(0, 1, (2,), np.float32)
     action_space = gym.spaces.Discrete(2)

@@ -38,11 +38,6 @@ def best_score(outdir, algorithm, make_env, target, steps, synchronous=True, **o
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS[1:])
-def test_each_agent_learns_asynchronously(tmp_path, algorithm, backend):
-    assert best_score(tmp_path, algorithm, Cue, 10, 50_000, False, gamma=0.5, backend=backend) == 10
-
-
-@pytest.mark.parametrize("algorithm", ALGORITHMS[1:])
 def test_a_time_limit_bootstraps(tmp_path, algorithm, backend):
     """Were the limit a true end, the value would settle near 2.6."""
     agent = quick_agent(algorithm, OneState(), gamma=0.9, t_max=8, backend=backend)

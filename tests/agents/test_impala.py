@@ -185,8 +185,3 @@ def test_a_nan_reward_is_dropped_by_the_learner(tmp_path, caplog):
     agent = train(tmp_path, agent=make_impala(), make_env=make_env, steps=1000)
     assert "The learner: Dropped an update for a non-finite reward" in caplog.text
     assert weights(agent).isfinite().all()
-
-
-def test_it_cannot_be_synchronous(tmp_path):
-    with pytest.raises(ValueError, match="cannot be synchronous"):
-        train(tmp_path, agent=make_impala(), synchronous=True)

@@ -1,6 +1,7 @@
 """What is typed after --set and --env-arg, and in a config file, arrives as what it means."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -67,5 +68,6 @@ def test_the_agents_table_reads_as_the_top_level_does(cli):
 )
 def test_backslashes_in_double_quotes_are_named(cli, line):
     Path("c.toml").write_text(line)
-    assert "backslashes" in cli("train dqn my_env:Lamp --steps 20 --config c.toml", fails=True)
+    error = cli("train dqn my_env:Lamp --steps 20 --config c.toml", fails=True)
+    assert re.search("backslashes .*single quotes", error)
     assert [x.name for x in Path().iterdir() if x.is_dir()] in ([], ["__pycache__"])

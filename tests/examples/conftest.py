@@ -4,6 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from asyncrl import experiments
 
 EXAMPLES = Path(__file__).parents[2] / "examples/atari"
 
@@ -26,3 +29,24 @@ def run(tmp_path, monkeypatch, capfd):
         return (1, output + code) if isinstance(code, str) else (code, output)
 
     return run
+
+
+@pytest.fixture
+def plays_trained_weights(run, monkeypatch):
+    """For runs too short to score: a demo must play the later of two saves, which differ."""
+    played, evaluate = [], experiments.eval_performance
+
+    def spy(env, agent, *args, **options):
+        played.append(agent.model.state_dict())
+        return evaluate(env, agent, *args, **options)
+
+    def check(earlier, later, flags, script="train_a3c.py"):
+        code, output = run(f"--demo --load {later} {flags}", script)
+        assert code == 0
+        assert " mean: " in output
+        before, after = (torch.load(save / "model.pt") for save in (earlier, later))
+        torch.testing.assert_close(played.pop(), after, rtol=0, atol=0)
+        assert not all(torch.equal(before[name], after[name]) for name in after)
+
+    monkeypatch.setattr(experiments, "eval_performance", spy)
+    return check

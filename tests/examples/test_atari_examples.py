@@ -24,16 +24,13 @@ def demo_mean(output):
     "recipe",
     ["", "--backend torch", "--preset fast --envs-per-worker 2", "--use-lstm --synchronous"],
 )
-def test_train_extend_and_demo(run, tmp_path, recipe):
+def test_train_extend_and_demo(run, plays_trained_weights, tmp_path, recipe):
     assert run(f"2 --env space_invaders --steps 4e2 {SHORT} {recipe}")[0] == 0
     (folder,) = tmp_path.glob("results/*")
     assert run(f"--resume {folder} --steps 6_00 --processes 1")[0] == 0
     assert run(f"auto --resume {folder}")[0] == 0
     assert score_steps(folder) == [200, 400, 600]
-    for saved in (folder, folder / "400_finish"):
-        code, output = run(f"--demo --load {saved} --eval-n-steps 300")
-        assert code == 0
-        assert demo_mean(output) > 0
+    plays_trained_weights(folder / "400_finish", folder / "600_finish", "--eval-n-steps 50")
     assert list(tmp_path.glob("results/*")) == [folder]
     code, output = run(f"--demo --load {folder} --env Pong")
     assert code
@@ -48,14 +45,15 @@ def test_train_extend_and_demo(run, tmp_path, recipe):
         ("train_q.py", "--algorithm one-step-sarsa", "--eval-n-steps 50"),
     ],
 )
-def test_the_other_agents_train_resume_and_play(run, tmp_path, script, flags, short):
+def test_the_other_agents_train_resume_and_play(
+    run, plays_trained_weights, tmp_path, script, flags, short
+):
     short += " --max-frames 400"
     assert run(f"2 --env Pong --steps 300 --eval-interval 200 {flags} {short}", script)[0] == 0
     (folder,) = tmp_path.glob("results/*")
     assert run(f"--resume {folder} --steps 400", script)[0] == 0
     assert score_steps(folder) == [200, 400]
-    score = demo_mean(run(f"--demo --load {folder} {short}", script)[1])
-    assert abs(score) <= 3  # Either side can win a point in 400 frames. A whole game ends near -21.
+    plays_trained_weights(folder / "300_finish", folder / "400_finish", short, script)
     assert "is from another script" in run(f"--resume {folder}")[1]
 
 

@@ -1,5 +1,3 @@
-import re
-
 import pytest
 from toys import read_table
 
@@ -23,14 +21,14 @@ SHORT = "--replay-start-size 50 --eval-interval 100"
         ),
     ],
 )
-def test_train_resume_and_demo(run, tmp_path, script, flags, demo):
+def test_train_resume_and_demo(run, plays_trained_weights, tmp_path, script, flags, demo):
     assert run(f"{flags} {SHORT} {demo} --steps 100", script)[0] == 0
     (folder,) = tmp_path.glob("results/*")
     assert run(f"--resume {folder} --steps 200", script)[0] == 0
     rows = read_table(folder / "scores.txt")
     assert [row["steps"] for row in rows] == [100, 200]
     assert rows[-1]["rlen"] > 190
-    assert re.search(r"mean: -?\d", run(f"--demo --load {folder} {demo}", script)[1])
+    plays_trained_weights(folder / "100_finish", folder / "200_finish", demo, script)
 
 
 @pytest.mark.parametrize(

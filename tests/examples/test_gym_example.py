@@ -8,20 +8,26 @@ SCRIPT = "../gym/train.py"
 
 
 @pytest.mark.parametrize(
-    "flags",
+    ("flags", "target"),
     [
-        "a3c --env Pendulum-v1 --normalize --use-lstm",
-        "acer --env Acrobot-v1 --mode sync --processes 2",
-        "n-step-q --env Blackjack-v1 --mode in-process",
+        ("a3c --env Dial-v0 --normalize --use-lstm --mode sync --processes 1", 35),
+        ("acer --env Cue-v0 --mode sync --processes 2", 9),
+        ("n-step-q --env Cue-v0 --mode in-process", 9),
     ],
 )
-def test_train_resume_and_demo(run, tmp_path, flags):
-    flags += " --eval-interval 1e2 --eval-n-runs 1 --successful-score 9"
-    assert run(f"{flags} --steps 200", SCRIPT)[0] == 0
+def test_train_resume_and_demo(run, tmp_path, flags, target):
+    flags += " --eval-interval 5e2 --eval-n-runs 5 --gamma 0 --lr 0.01"
+    assert run(f"{flags} --steps 1000", SCRIPT)[0] == 0
     (folder,) = tmp_path.glob("results/*")
-    assert run(f"{flags} --steps 300 --resume {folder}", SCRIPT)[0] == 0
-    assert score_steps(folder) == [100, 200, 300]
-    assert re.search(r"n_runs: 1 mean: -?\d", run(f"{flags} --demo --load {folder}", SCRIPT)[1])
+    assert run(f"{flags} --steps 1500 --resume {folder}", SCRIPT)[0] == 0
+    assert score_steps(folder) == [500, 1000, 1500]
+
+    def demo(more):
+        return float(
+            re.search(r"n_runs: 5 mean: (\S+)", run(f"{flags} --demo {more}", SCRIPT)[1])[1]
+        )
+
+    assert demo(f"--load {folder}") > target > demo("")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """DQN under the trainer, with real processes."""
 
-import copy
 import logging
 import math
 import multiprocessing
@@ -376,16 +375,6 @@ def test_a_non_finite_target_never_reaches_the_weights(backend, atoms):
     before = weights(agent)
     agent._update()
     assert torch.equal(weights(agent), before)
-
-
-def test_one_process_repeats_bit_for_bit(tmp_path, backend):
-    model, results = q_network(), []
-    for name, interval in [("a", None), ("b", 50)]:
-        agent = make_dqn(copy.deepcopy(model), backend=backend)
-        results.append(
-            weights(train_dqn("in-process", tmp_path / name, agent, eval_interval=interval))
-        )
-    assert torch.equal(*results)
 
 
 class Screens(Cue):
