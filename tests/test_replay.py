@@ -153,7 +153,7 @@ def rewrite(path, **changes):
     [
         (lambda path: None, "No such file"),
         (lambda path: path.write_bytes(FIXTURE.read_bytes()[:-40]), "damaged"),
-        (lambda path: torch.save([Cue], path), "no replay file"),
+        (lambda path: torch.save([Cue], path), "holds no episodes"),
         (lambda path: rewrite(path, header={"format": 3}), "upgrade asyncrl"),
         (lambda path: rewrite(path, rewards=np.array([Cue] * 3)), "damaged"),
         (lambda path: rewrite(path, lengths=np.array([9])), "damaged"),

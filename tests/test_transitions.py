@@ -62,7 +62,9 @@ def test_transitions_equal_a_plain_lists(num_steps, seed):
         steps = episodes[env]
         steps.append((steps[-1][2] if steps else t, int(rng.integers(9)), t + 1))
         state, reward, after = steps[-1]
-        buffer.append([state], state % 5, reward, [after], None, end == "done", env)
+        buffer.append(
+            [state], state % 5, reward, [after], is_state_terminal=end == "done", env_id=env
+        )
         if len(steps) >= num_steps:
             emit(steps, len(steps) - num_steps, end == "done")
         if end:
@@ -108,7 +110,9 @@ def test_observations_come_back_whole_from_a_full_buffer_and_its_file(tmp_path, 
 def fill(buffer, actor, count):
     for t in range(actor * 10**6, actor * 10**6 + count):
         first = t - t % 100
-        buffer.append(stack(t, first), actor, 0, stack(t + 1, first), None, t % 100 == 99)
+        buffer.append(
+            stack(t, first), actor, 0, stack(t + 1, first), is_state_terminal=t % 100 == 99
+        )
 
 
 def actors(buffer, count, method="fork"):
@@ -199,7 +203,7 @@ def sample_buffer():
     buffer = PrioritizedReplayBuffer(20, alpha=1, betasteps=10, num_steps=2)
     for t in range(6):
         obs = [{"screen": stack(i, side=8), "t": np.float32([i])} for i in (t, t + 1)]
-        buffer.append(obs[0], t % 2, t, obs[1], None, t == 5)
+        buffer.append(obs[0], t % 2, t, obs[1], is_state_terminal=t == 5)
     buffer.update_errors(0.99 * (buffer.sample(500).rewards[:, 0] == 3))
     buffer._hold_states()
     return buffer

@@ -53,7 +53,9 @@ class Experience:
                 next_state = obs = None
             legal = legal_next(info) if info and not done else None
             more = {} if legal is None else {"next_legal": legal}
-            buffer.append(state, action, reward, next_state, None, done, env_id, **more)
+            buffer.append(
+                state, action, reward, next_state, is_state_terminal=done, env_id=env_id, **more
+            )
         if reset or not is_sound:
             buffer.stop_current_episode(env_id)
         if self._hindsight is not None:

@@ -83,7 +83,9 @@ def fill(
             legal = None if episode.legal is None else episode.legal[t + 1]
             is_usable = legal is not None and legal.any() and isinstance(space, spaces.Discrete)
             step = state, actions[t], reward, after
-            kept.append(*step, None, is_terminal, next_legal=legal if is_usable else None)
+            kept.append(
+                *step, is_state_terminal=is_terminal, next_legal=legal if is_usable else None
+            )
             state = after
         kept.stop_current_episode()
 

@@ -17,7 +17,7 @@ _SHORTEST_GAP, _LONGEST_GAP = 0.1, 5.0
 _SECONDS_BETWEEN_SAMPLES = 0.01
 
 
-class Cadence:
+class RowSchedule:
     """Due after each fiftieth of the steps, and after a time that grows as the call goes on."""
 
     def __init__(self, step: int, last_step: int, seconds: float) -> None:
@@ -38,19 +38,19 @@ class Sampler:
     def __init__(
         self, agent: Agent, step: int, last_step: int, send: Callable[[Any], None]
     ) -> None:
-        self._send, self._cadence = send, Cadence(step, last_step, time.monotonic())
+        self._send, self._schedule = send, RowSchedule(step, last_step, time.monotonic())
         self._agent, self._made, self._dropped = agent, agent.updates_made, agent.updates_dropped
         self._statistics = agent.sampled_statistics = Statistics()
         self._statistics.is_wanted = True
-        self.next_time, self.next_step = 0.0, self._cadence.next_step
+        self.next_time, self.next_step = 0.0, self._schedule.next_step
 
     def sample(self, step: int) -> None:
         now = time.monotonic()
-        if self._cadence.is_due(step, now):
-            self._cadence.restart(step, now)
+        if self._schedule.is_due(step, now):
+            self._schedule.restart(step, now)
             self.report()
         self._statistics.is_wanted = True
-        self.next_time, self.next_step = now + _SECONDS_BETWEEN_SAMPLES, self._cadence.next_step
+        self.next_time, self.next_step = now + _SECONDS_BETWEEN_SAMPLES, self._schedule.next_step
 
     def report(self) -> None:
         self._send(Measured(self._statistics.take_means()))
@@ -69,7 +69,7 @@ class Curves:
         names = [*agent.progress_columns, *(_OF_ROLLOUTS if job.sends_rollouts else ())]
         self.columns = [*_COLUMNS, *names]
         self._agent, self._last_step = agent, last_step
-        self._cadence, self._previous = Cadence(step, last_step, elapsed), (step, elapsed)
+        self._schedule, self._previous = RowSchedule(step, last_step, elapsed), (step, elapsed)
         self._latest = dict.fromkeys(names, math.nan)
         self._statistics, self._games = Statistics(), Statistics()
 
@@ -83,12 +83,12 @@ class Curves:
         """The last step's row waits for the end, when all statistics are in."""
         if step <= self._previous[0]:
             return False
-        return now or (step < self._last_step and self._cadence.is_due(step, elapsed))
+        return now or (step < self._last_step and self._schedule.is_due(step, elapsed))
 
     def take(self, step: int, elapsed: float) -> tuple[dict[str, float], dict[str, float]]:
         """A row, and the mean return and length of the games since the last one."""
         (earlier, then), self._previous = self._previous, (step, elapsed)
-        self._cadence.restart(step, elapsed)
+        self._schedule.restart(step, elapsed)
         self._latest |= self._statistics.take_means()
         speed = (step - earlier) / (elapsed - then) if elapsed > then else math.nan
         cells = step, round(elapsed, 3), round(speed, 1), _learning_rate(self._agent)

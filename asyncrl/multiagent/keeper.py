@@ -7,8 +7,7 @@ from typing import Any
 
 from asyncrl.callbacks import Callback, Run
 from asyncrl.experiments.store.checkpoints import SCORES
-from asyncrl.experiments.store.replay_files import ReplayFolder
-from asyncrl.experiments.store.transition_files import TransitionJournal, load_transitions
+from asyncrl.experiments.store.replay_files import ReplayFolder, TransitionJournal, load_transitions
 from asyncrl.multiagent.member_folder import MemberFolder
 from asyncrl.multiagent.players import Players
 

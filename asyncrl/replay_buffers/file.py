@@ -1,10 +1,6 @@
 """Episodes as a NumPy .npz archive, without pickles. docs/formats.md describes it."""
 
-import contextlib
-import io
-import json
-import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncrl.replay_buffers.episode import Episode, Track
-from asyncrl.storage.saved_agent import NewerFormatError
+from asyncrl.storage.archive import encode_archive, open_archive
 from asyncrl.trees import leaves
 
 FORMAT = 2
@@ -43,44 +39,13 @@ def encode_episodes(
         parts[f"frames_{i}"] = [track.frames for track in column]
         parts[f"frame_counts_{i}"] = [np.array([len(track.frames) for track in column])]
         parts[f"stacks_{i}"] = [track.stacks for track in column]
-    stream = io.BytesIO()
-    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr("header.json", json.dumps(header))
-        for name, arrays in parts.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, np.concatenate(arrays), allow_pickle=False)
-    return stream.getvalue()
+    return encode_archive(header, ((name, np.concatenate(x)) for name, x in parts.items()))
 
 
 def read_episodes(path: Path, kind: str = "episodes", version: int = FORMAT) -> list[Episode]:
     """Raises ValueError unless the file is whole."""
     with open_archive(path, version, kind) as (header, archive):
         return _decode(header, archive)
-
-
-@contextlib.contextmanager
-def open_archive(source: Path | bytes, version: int, kind: str) -> Iterator[tuple[Any, Any]]:
-    """A replay file's header and arrays. Any error in the block counts as damage to the file."""
-    refusal = None
-    try:
-        opened = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
-        with opened as file, np.load(file, allow_pickle=False) as archive:
-            header = json.loads(archive["header.json"])
-            if (found := header.get("kind", "episodes")) != kind:
-                refusal = ValueError(f"{source!s} holds {found}, not {kind}; name another file.")
-            elif header["format"] > version:
-                refusal = NewerFormatError(
-                    f"{source!s} has format {header['format']}, newer than {version}; "
-                    "upgrade asyncrl."
-                )
-            else:
-                yield header, archive
-    except OSError as error:
-        raise ValueError(f"Cannot read {source!s}: {error.strerror or error}.") from error
-    except Exception as error:  # zipfile, zlib and NumPy report damage through many types.
-        raise ValueError(f"Cannot read {source!s}: it is damaged, or is no replay file.") from error
-    if refusal:
-        raise refusal
 
 
 def _decode(header: dict[str, Any], archive: Any) -> list[Episode]:

@@ -1,9 +1,7 @@
 """Transitions as a NumPy .npz archive, without pickles. docs/formats.md describes it."""
 
 import contextlib
-import io
 import json
-import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,6 @@ from numpy.typing import NDArray
 from asyncrl.kernels import ring as kernels
 from asyncrl.kernels.ring import COUNT
 from asyncrl.kernels.sum_tree import SUM, set_priorities
-from asyncrl.replay_buffers.file import open_archive
 from asyncrl.replay_buffers.layout import Layout
 from asyncrl.replay_buffers.store import (
     BATCHES,
@@ -25,6 +22,7 @@ from asyncrl.replay_buffers.store import (
     PRIORITIZED,
     Store,
 )
+from asyncrl.storage.archive import encode_archive, open_archive
 
 FORMAT = 2
 _KIND = "transitions"
@@ -40,25 +38,20 @@ def part_length(store: Store) -> int:
 def encode_transitions(store: Store | None, serials: range, with_state: bool) -> bytes:
     """These transitions and, if asked for, the priorities and the held states."""
     header: dict[str, Any] = {"format": FORMAT, "kind": _KIND, "layout": None, "parts": 0}
-    stream = io.BytesIO()
-    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+    if store is None:
+        return encode_archive(header, ())
+    starts = serials[:: part_length(store)]
+    layout = json.loads(store.layout.to_json())
+    header |= {"layout": layout, "parts": len(starts), "last": serials.stop - 1}
 
-        def write(prefix: str, arrays: _Arrays) -> None:
-            for name, array in arrays.items():
-                with archive.open(f"{prefix}/{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array, allow_pickle=False)
+    def parts() -> Iterator[tuple[object, _Arrays]]:
+        for number, start in enumerate(starts):
+            yield number, _export(store, np.arange(start, min(start + starts.step, serials.stop)))
+        if with_state:
+            yield "state", _export_state(store)
 
-        if store is not None:
-            starts = serials[:: part_length(store)]
-            for number, start in enumerate(starts):
-                stop = min(start + starts.step, serials.stop)
-                write(str(number), _export(store, np.arange(start, stop)))
-            if with_state:
-                write("state", _export_state(store))
-            layout = json.loads(store.layout.to_json())
-            header |= {"layout": layout, "parts": len(starts), "last": serials.stop - 1}
-        archive.writestr("header.json", json.dumps(header))
-    return stream.getvalue()
+    arrays = ((f"{folder}/{name}", x) for folder, part in parts() for name, x in part.items())
+    return encode_archive(header, arrays)
 
 
 @contextlib.contextmanager

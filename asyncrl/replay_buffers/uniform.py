@@ -68,16 +68,14 @@ class ReplayBuffer:
         action: Any,
         reward: float,
         next_state: Any = None,
-        next_action: Any = None,
+        *,
         is_state_terminal: bool = False,
         env_id: Hashable = 0,
-        *,
         next_legal: Any = None,
     ) -> None:
         """Add a step. If `state` is not the last `next_state` of `env_id`, it starts an episode.
 
-        A terminal step needs no `next_state`, and `next_action` has no effect. `next_legal` is
-        the action mask of `next_state`.
+        A terminal step needs no `next_state`. `next_legal` is the action mask of `next_state`.
         """
         if next_state is None and not is_state_terminal:
             raise ValueError("next_state is None; give it, unless is_state_terminal is True.")

@@ -1,10 +1,7 @@
 """Start states as a NumPy .npz archive, without pickles. docs/wrappers.md describes it."""
 
-import io
-import json
 import os
 import reprlib
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +11,7 @@ from ale_py import ALEState
 from numpy.typing import NDArray
 
 from asyncrl.errors import MisfitError
+from asyncrl.storage.archive import encode_archive, open_archive
 from asyncrl.storage.folders import PathLike, replace_files
 from asyncrl.storage.saved_agent import NewerFormatError
 
@@ -30,37 +28,23 @@ def save_start_states(path: PathLike, states: Mapping[str, Any] | Sequence[Any])
         raise TypeError(f"path is a {type(path).__name__}; pass the file's name first.")
     arrays: list[NDArray[Any]] = []
     layout = {name: _take_apart(name, x, arrays) for name, x in named_states(states).items()}
-    stream, file = io.BytesIO(), Path(path).expanduser()
-    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
-        header = {"format": FORMAT, "kind": _KIND, "states": layout}
-        archive.writestr("header.json", json.dumps(header))
-        for number, array in enumerate(arrays):
-            with archive.open(f"array_{number}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
+    header, file = {"format": FORMAT, "kind": _KIND, "states": layout}, Path(path).expanduser()
+    content = encode_archive(header, ((f"array_{i}", array) for i, array in enumerate(arrays)))
     try:
-        replace_files(file.parent, {file.name: stream.getvalue()})
+        replace_files(file.parent, {file.name: content})
     except OSError as error:
         raise ValueError(f"Cannot write {file}: {error.strerror}. Choose another path.") from error
 
 
 def read_start_states(path: Any) -> dict[str, Any]:
-    file = Path(path).expanduser()
     try:
-        with file.open("rb") as stream, np.load(stream, allow_pickle=False) as archive:
-            header = json.loads(archive["header.json"])
-            if header["kind"] != _KIND:
-                raise ValueError("The archive holds something else.")
-            if header["format"] <= FORMAT:
-                layout = header["states"].items()
-                return named_states({name: _put_together(x, archive) for name, x in layout})
-    except Exception as error:  # zipfile, zlib and NumPy report damage through many types.
-        cause = getattr(error, "strerror", None) or "it is damaged, or holds no start states"
-        raise MisfitError(
-            f"Cannot read {file}: {cause}. Name a file from save_start_states."
-        ) from error
-    raise NewerFormatError(
-        f"{file} has format {header['format']}, newer than {FORMAT}; upgrade asyncrl."
-    )
+        with open_archive(Path(path).expanduser(), FORMAT, _KIND) as (header, archive):
+            layout = header["states"].items()
+            return named_states({name: _put_together(x, archive) for name, x in layout})
+    except NewerFormatError:
+        raise
+    except ValueError as error:
+        raise MisfitError(f"{error} save_start_states writes such files.") from error
 
 
 def named_states(states: Any) -> dict[str, Any]:

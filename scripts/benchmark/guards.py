@@ -15,7 +15,7 @@ from main_job import make_agent_and_hooks, make_env
 
 from asyncrl.episodes import Player
 from asyncrl.experiments import train_agent_async
-from asyncrl.experiments.shared.settings import SettingsView
+from asyncrl.experiments.shared.hyperparameters import SettingsView
 
 WORKERS, STEPS = 2, 40_000
 CHECKPOINT_SECONDS = 10  # 30 times as often as by default.

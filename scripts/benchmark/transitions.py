@@ -29,7 +29,7 @@ def play(is_expert: bool) -> list[tuple[Any, ...]]:
         for _ in range(PLAYED):
             action = expert.act(obs) if is_expert else env.action_space.sample()
             after, reward, done, cut, _ = env.step(action)
-            steps.append((obs, action, reward, after, None, done))
+            steps.append(((obs, action, reward, after), done))
             obs = env.reset()[0] if done or cut else after
     return steps
 
@@ -38,8 +38,8 @@ def report_memory(steps: list[tuple[Any, ...]]) -> None:
     """The same games over and over, until the ring has gone past its end."""
     buffer = PrioritizedReplayBuffer(CAPACITY)
     for _ in range(CAPACITY // PLAYED * 11 // 10):
-        for step in steps:
-            buffer.append(*step)
+        for step, done in steps:
+            buffer.append(*step, is_state_terminal=done)
     buffer.sample(32)
     used = os.fstat(buffer._arena._descriptor).st_blocks * 512
     print(f"{len(buffer):,} prioritized transitions of random Breakout take {used / 1e9:.2f} GB")
@@ -53,8 +53,8 @@ def report_update_times(games: dict[str, list[tuple[Any, ...]]]) -> None:
             agents[player, backend] = agent = make_agent(
                 asyncrl, "Breakout", scaling, backend=backend
             )
-            for step in steps:
-                agent.replay_buffer.append(*step)
+            for step, done in steps:
+                agent.replay_buffer.append(*step, is_state_terminal=done)
     times: dict[Any, list[float]] = {key: [] for key in agents}
     for _ in range(5):
         for key, agent in agents.items():

@@ -73,7 +73,7 @@ def updates_to_find_the_reward(buffer):
     for i in range(1997):
         buffer.append(one_hot(i % 3, 3), 0, 0, is_state_terminal=True)
     for i in range(3):
-        buffer.append(one_hot(i, 3), 1, i == 2, one_hot(min(i + 1, 2), 3), None, i == 2)
+        buffer.append(one_hot(i, 3), 1, i == 2, one_hot(min(i + 1, 2), 3), is_state_terminal=i == 2)
     agent = make_dqn(table(3, 2), replay_buffer=buffer, minibatch_size=32, lr=0.02)
     while q_of(agent, one_hot(0, 3))[1] < 0.9 * 0.9**2 and agent.optim_t < 2000:
         for _ in range(10):

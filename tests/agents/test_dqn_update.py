@@ -107,7 +107,9 @@ def test_an_update_follows_the_oracle(backend, variant, double, clip, num_steps,
     states = rng.normal(size=(31, 5)).astype(np.float32)
     for t in range(30):
         action = rng.uniform(BOX.low, BOX.high) if variant == "naf" else rng.integers(3)
-        buffer.append(states[t], action, 2 * rng.normal(), states[t + 1], None, t % 7 == 6)
+        buffer.append(
+            states[t], action, 2 * rng.normal(), states[t + 1], is_state_terminal=t % 7 == 6
+        )
     batches, reported, sample = [], [], buffer.sample
     buffer.sample = lambda n: batches.append(sample(n)) or batches[-1]
     if kind is PrioritizedReplayBuffer:

@@ -129,7 +129,7 @@ def refusal(tmp_path, **options):
 
 def test_what_cannot_work_is_refused(tmp_path, cluster, monkeypatch):
     assert "Cannot reach Ray at 127.0.0.1:9" in refusal(tmp_path, ray="127.0.0.1:9")
-    monkeypatch.setattr("asyncrl.experiments.cluster.fleet._SECONDS_FOR_NODES", 0)
+    monkeypatch.setattr("asyncrl.experiments.cluster.actor_pool._SECONDS_FOR_NODES", 0)
     assert "50 actors need a CPU each" in refusal(tmp_path, processes=50)
     monkeypatch.setattr(asyncrl, "__version__", "9.9")
     assert "but this is 9.9" in refusal(tmp_path)

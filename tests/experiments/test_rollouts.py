@@ -13,9 +13,9 @@ from toys import Cue, make_acer, weights
 
 from asyncrl import presets
 from asyncrl.episodes import Player
-from asyncrl.experiments.cluster import orders
-from asyncrl.experiments.shared.mailbox import Mailbox
+from asyncrl.experiments.cluster import tasks
 from asyncrl.experiments.shared.packing import Packer, Unpacker
+from asyncrl.experiments.shared.rollout_queue import RolloutQueue
 from asyncrl.kernels.sum_tree import SUM
 from asyncrl.learner.envs import EnvMaker
 from asyncrl.replay_buffers import PrioritizedReplayBuffer
@@ -28,21 +28,21 @@ def screen(t):
     return {"screen": np.tile(frames, (1, 84, 84)), "time": np.float32(t)}
 
 
-def letters(count, steps):
+def payloads(count, steps):
     packer = Packer(sender=7)
     for start in range(0, count * steps, steps):
         writer = EpisodeWriter(screen(start))
         for t in range(start, start + steps):
             writer.add(0, t, (), screen(t + 1))
         packer.add(Rollout(writer.finish(terminated=False), env=0, reset=False, version=0))
-        yield packer.take_letter()
+        yield packer.take_payload()
 
 
 def test_each_frame_travels_once_as_bytes():
-    sent, unpacker = list(letters(5, 32)), Unpacker()
-    assert all(32 * 84 * 84 < len(letter) < 32.5 * 84 * 84 for letter in sent[1:])
-    for number, letter in enumerate(sent):
-        (rollout,) = unpacker.read(letter)
+    sent, unpacker = list(payloads(5, 32)), Unpacker()
+    assert all(32 * 84 * 84 < len(payload) < 32.5 * 84 * 84 for payload in sent[1:])
+    for number, payload in enumerate(sent):
+        (rollout,) = unpacker.read(payload)
         assert (rollout.env, rollout.goes_on) == ((7, 0), number > 0)
         for t in range(33):
             np.testing.assert_equal(rollout.steps.observation(t), screen(32 * number + t))
@@ -50,29 +50,29 @@ def test_each_frame_travels_once_as_bytes():
 
 def test_a_new_learner_picks_up_at_the_next_whole_rollout():
     unpacker = Unpacker()
-    found = [x for letter in list(letters(67, 1))[9:] for x in unpacker.read(letter)]
+    found = [x for payload in list(payloads(67, 1))[9:] for x in unpacker.read(payload)]
     assert [(x.steps.rewards[0], x.goes_on) for x in found] == [(64, False), (65, True), (66, True)]
     np.testing.assert_equal(found[1].steps.observation(0), screen(65))
 
 
-def test_a_mailbox_is_bounded_and_fair():
-    mailbox = Mailbox(lanes=2)
-    for lane, letter in [(0, b"a"), (0, b"bb"), (1, b"c" * 10**6)]:
-        mailbox.put(lane, letter)
-    assert (mailbox.has_room(0), mailbox.has_room(1)) == (False, True)
-    assert [mailbox.take() for _ in range(4)] == [b"c" * 10**6, b"a", b"bb", None]
-    assert mailbox.has_room(0) and not mailbox.has_mail()
+def test_a_queue_is_bounded_and_fair():
+    queue = RolloutQueue(lanes=2)
+    for lane, payload in [(0, b"a"), (0, b"bb"), (1, b"c" * 10**6)]:
+        queue.put(lane, payload)
+    assert (queue.has_room(0), queue.has_room(1)) == (False, True)
+    assert [queue.take() for _ in range(4)] == [b"c" * 10**6, b"a", b"bb", None]
+    assert queue.has_room(0) and not queue.has_payload()
 
 
 def test_weights_reach_a_running_actor(backend):
     learner, other = (presets.make_agent("impala", Cue(), backend=backend) for _ in range(2))
-    actor = orders.unpack(orders.pack(other.make_remote_actor()))
+    actor = tasks.unpack(tasks.pack(other.make_remote_actor()))
     torch.nn.init.normal_(actor.model[0].child_modules[0][-2].weight, std=9)
     with actor.eval_mode():
         for action in (0, 1, 0):
             learner.model[0].child_modules[0][-2].bias.data[action] += 2 * action + 99
             learner.model[0].child_modules[0][-2].bias.data[1 - action] = 0
-            orders.write_weights(actor.model, orders.read_weights(learner.model))
+            tasks.write_weights(actor.model, tasks.read_weights(learner.model))
             assert actor.act(np.ones(2, np.float32)) == action
     assert torch.equal(weights(actor), weights(learner))
 
@@ -91,7 +91,7 @@ def relay(learner, env, steps):
         actor.observe(player.obs, reward, done, reset, player.info)
         if player.needs_reset:
             player.reset()
-    return list(Unpacker().read(post.take_letter()))
+    return list(Unpacker().read(post.take_payload()))
 
 
 def test_ape_x_actors_give_each_transition_its_first_priority(backend):

@@ -149,7 +149,7 @@ def test_a_bad_file_is_named(tmp_path):
         (tmp_path / "pickle", "damaged"),
         (tmp_path / "newer", "upgrade asyncrl"),
         (tmp_path / "absent", "No such file"),
-        (FIXTURES / "replay-format-1.npz", "holds no start states"),
+        (FIXTURES / "replay-format-1.npz", "holds episodes, not start states"),
     ]:
         with pytest.raises(ValueError, match=f"{file.name}.*{message}"):
             states_in(file)

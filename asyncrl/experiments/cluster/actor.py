@@ -1,4 +1,4 @@
-"""The class that Ray runs on each node: the usual worker, on a thread, fed with orders."""
+"""The class that Ray runs on each node: the usual worker, on a thread, fed with tasks."""
 
 import collections
 import os
@@ -15,9 +15,9 @@ import filelock
 import torch
 
 from asyncrl.errors import MisfitError
-from asyncrl.experiments.cluster.orders import Order, Report, Weights, unpack, write_weights
+from asyncrl.experiments.cluster.tasks import Report, Task, Weights, unpack, write_weights
 from asyncrl.experiments.shared import messages
-from asyncrl.experiments.shared.counters import RUNNING, STOPPING, Board
+from asyncrl.experiments.shared.counters import RUNNING, STOPPING, SharedCounters
 from asyncrl.experiments.shared.packing import Packer
 from asyncrl.experiments.workers.cpu import use_one_core
 from asyncrl.experiments.workers.worker import Assignment, Worker
@@ -27,68 +27,78 @@ _SECONDS_BETWEEN_REPORTS = 1  # While it is busy, as in an evaluation.
 
 
 class Actor:
-    """Each call returns when the worker has run out of orders, or else after a second."""
+    """Each call returns when the worker has run out of tasks, or else after a second."""
 
     def __init__(self) -> None:
-        self._orders: queue.SimpleQueue[tuple[Order, Weights | None] | None] = queue.SimpleQueue()
-        self._news: collections.deque[Any] = collections.deque()
+        self._tasks: queue.SimpleQueue[tuple[Task, Weights | None] | None] = queue.SimpleQueue()
+        self._outgoing: collections.deque[Any] = collections.deque()
         self._idle, self._has_ended = threading.Event(), False
         self._worker: _RemoteWorker | None = None
 
-    def start(self, parcel: bytes, assignment: Assignment) -> Report:
+    def start(self, pickled_job: bytes, assignment: Assignment) -> Report:
         if home := os.environ.get("ASYNCRL_HOME"):
             os.environ["USERPROFILE" if sys.platform == "win32" else "HOME"] = home
-        self._thread = threading.Thread(target=self._run, args=[parcel, assignment], daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=[pickled_job, assignment], daemon=True
+        )
         self._thread.start()
         return self.report()
 
-    def play(self, order: Order, weights: Weights | None) -> Report:
+    def play(self, task: Task, weights: Weights | None) -> Report:
         if not self._has_ended:
             self._idle.clear()
-            self._orders.put((order, weights))
+            self._tasks.put((task, weights))
         return self.report()
 
     def report(self) -> Report:
         is_idle, worker = self._idle.wait(_SECONDS_BETWEEN_REPORTS), self._worker
-        step = worker.finished_step if worker else 0  # Read first, so that its news is all here.
-        news = [self._news.popleft() for _ in range(len(self._news))]
+        step = (
+            worker.finished_step if worker else 0
+        )  # Read first, so that its messages are all here.
+        outgoing = [self._outgoing.popleft() for _ in range(len(self._outgoing))]
         if worker is None:
-            return Report(None, news, step, 0, None, is_idle)
-        heartbeat = worker._board.heartbeats[worker._index]
-        return Report(worker.take_letter(), news, step, heartbeat, worker.take_changes(), is_idle)
+            return Report(None, outgoing, step, 0, None, is_idle)
+        heartbeat = worker._counters.heartbeats[worker._index]
+        return Report(
+            worker.take_payload(), outgoing, step, heartbeat, worker.take_changes(), is_idle
+        )
 
     def close(self) -> None:
         """Give the worker a moment to close its envs."""
         if self._worker:
-            self._worker._board.phase[0] = STOPPING
-        self._orders.put(None)
+            self._worker._counters.phase[0] = STOPPING
+        self._tasks.put(None)
         self._thread.join(_SECONDS_BETWEEN_REPORTS)
 
-    def _run(self, parcel: bytes, assignment: Assignment) -> None:
+    def _run(self, pickled_job: bytes, assignment: Assignment) -> None:
         try:
             torch.set_num_threads(1)
             use_one_core(1)
             torch.distributions.Distribution.set_default_validate_args(False)
-            messages.forward_logs(self._news.append)
-            job, first_step = unpack(parcel)
-            board = Board(job, first_step)
-            board.phase[0] = RUNNING
-            self._worker = _RemoteWorker(job, board, assignment, self._news.append, actor=self)
+            messages.forward_logs(self._outgoing.append)
+            job, first_step = unpack(pickled_job)
+            counters = SharedCounters(job, first_step)
+            counters.phase[0] = RUNNING
+            self._worker = _RemoteWorker(
+                job, counters, assignment, self._outgoing.append, actor=self
+            )
             self._worker.run()
         except MisfitError as error:
-            self._news.append(messages.Failed(f"stopped: {error}"))
+            self._outgoing.append(messages.Failed(f"stopped: {error}"))
         except BaseException:
-            self._news.append(messages.Failed(f"raised an exception:\n\n{traceback.format_exc()}"))
+            self._outgoing.append(
+                messages.Failed(f"raised an exception:\n\n{traceback.format_exc()}")
+            )
         self._has_ended = True
         self._idle.set()
 
-    def next_order(self) -> tuple[Order, Weights | None] | None:
+    def next_task(self) -> tuple[Task, Weights | None] | None:
         self._idle.set()
-        return self._orders.get()
+        return self._tasks.get()
 
 
 class _RemoteWorker(Worker):
-    """Its steps and weights come in orders. It is its agent's outbox too."""
+    """Its steps and weights come in tasks. It is its agent's outbox too."""
 
     _agent: Any
     version = finished_step = 0
@@ -101,31 +111,31 @@ class _RemoteWorker(Worker):
         with self._packing:
             self._packer.add(rollout)
 
-    def take_letter(self) -> bytes | None:
+    def take_payload(self) -> bytes | None:
         with self._packing:
-            return self._packer.take_letter()
+            return self._packer.take_payload()
 
     def take_changes(self) -> Any:
-        return self._board.settings.of_process(self._index)
+        return self._counters.settings.of_process(self._index)
 
     def _claim_steps(self) -> Iterator[int]:
-        while (received := self._actor.next_order()) is not None:
-            order, weights = received
+        while (received := self._actor.next_task()) is not None:
+            task, weights = received
             if weights is not None:
                 write_weights(self._agent.model, weights)
-                self.version = order.version
-            self._board.settings.merge(-1, *order.settings)
+                self.version = task.version
+            self._counters.settings.merge(-1, *task.settings)
             self._shared_settings.adopt()
-            self._play_snapshots(order.evaluations)
-            for step in order.steps:
-                if self._board.phase[0] != RUNNING:
+            self._play_snapshots(task.evaluations)
+            for step in task.steps:
+                if self._counters.phase[0] != RUNNING:
                     break
                 yield step
                 self.finished_step = step
-            if order.steps:
-                self._share_settings(order.steps[-1])
-                if order.evaluate_last:
-                    self._begin_evaluation(order.steps[-1])
+            if task.steps:
+                self._share_settings(task.steps[-1])
+                if task.evaluate_last:
+                    self._begin_evaluation(task.steps[-1])
 
     def _make_agent(self) -> None:
         super()._make_agent()

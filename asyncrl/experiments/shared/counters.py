@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from asyncrl.experiments.job import Job
-from asyncrl.experiments.shared.mailbox import Mailbox
-from asyncrl.experiments.shared.settings import SharedSettings
+from asyncrl.experiments.shared.hyperparameters import SharedSettings
+from asyncrl.experiments.shared.rollout_queue import RolloutQueue
 from asyncrl.memory.counter import SharedCounter
 
 STARTING, RUNNING, STOPPING = range(3)
@@ -14,7 +14,7 @@ _CACHE_LINE = 8  # int64s. A line for each worker keeps their writes from slowin
 _VIEWS = ("phase", "turn", "heartbeats", "rounds", "actors_ended", "hooked")
 
 
-class Board:
+class SharedCounters:
     """Counters and flags.
 
     Attributes:
@@ -33,7 +33,7 @@ class Board:
         self.settings = SharedSettings(job.process_count, agent)
         self.gradient_total = agent.make_gradient_total() if settings.synchronous else None
         self.round_length = agent.round_length()
-        self.mailbox = Mailbox(settings.workers) if job.sends_rollouts else None
+        self.rollout_queue = RolloutQueue(settings.workers) if job.sends_rollouts else None
         cells = torch.zeros(job.process_count + 1, _CACHE_LINE).long().share_memory_()
         self.__setstate__({"_cells": cells})
         self.hooked[0] = 2**62  # Until there are hooks to wait for.

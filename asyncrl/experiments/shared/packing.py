@@ -10,7 +10,7 @@ import numpy as np
 from asyncrl.replay_buffers.episode import Track
 from asyncrl.replay_buffers.rollout import Rollout
 
-# So many in a row may lean on the last. Then one is whole, in case the learner is a new one.
+# So many in a row may depend on the last. Then one is whole, in case the learner is a new one.
 _MOST_IN_A_CHAIN = 63
 
 
@@ -26,28 +26,28 @@ class Packer:
         number, steps = self._counts.pop(rollout.env, 0), rollout.steps
         if not (steps.terminated or rollout.reset):
             self._counts[rollout.env] = number + 1
-        if _leans(number):
+        if _omits_frames(number):
             steps = dataclasses.replace(steps, tracks=list(map(_without_first, steps.tracks)))
         self._packed.append(
             (number, rollout._replace(steps=steps, env=(self._sender, rollout.env)))
         )
 
-    def take_letter(self) -> bytes | None:
+    def take_payload(self) -> bytes | None:
         packed, self._packed = self._packed, []
         return pickle.dumps(packed, pickle.HIGHEST_PROTOCOL) if packed else None
 
 
 class Unpacker:
-    """The learner's side. It drops a rollout that leans on one that it never got."""
+    """The learner's side. It drops a rollout that depends on one that it never got."""
 
     def __init__(self) -> None:
         self._latest: dict[Hashable, tuple[int, list[Any]]] = {}
 
-    def read(self, letter: bytes) -> Iterator[Rollout]:
-        for number, rollout in pickle.loads(letter):
+    def read(self, payload: bytes) -> Iterator[Rollout]:
+        for number, rollout in pickle.loads(payload):
             steps, (previous, frames) = rollout.steps, self._latest.pop(rollout.env, (-2, []))
             goes_on = number == previous + 1
-            if _leans(number):
+            if _omits_frames(number):
                 if not goes_on:
                     continue
                 steps.tracks = list(map(_with_first, steps.tracks, frames))
@@ -56,7 +56,7 @@ class Unpacker:
             yield rollout._replace(goes_on=goes_on)
 
 
-def _leans(number: int) -> bool:
+def _omits_frames(number: int) -> bool:
     return number % (_MOST_IN_A_CHAIN + 1) != 0
 
 

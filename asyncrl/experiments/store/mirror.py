@@ -85,8 +85,8 @@ class Mirror:
         self._closing, start = True, time.monotonic()
         self.notify()
         while self._thread.is_alive() and not self._abandoned:
-            patience = _SECONDS_AFTER_SIGNAL if signals.stop else _SECONDS_AT_END
-            if time.monotonic() - start > patience:
+            timeout = _SECONDS_AFTER_SIGNAL if signals.stop else _SECONDS_AT_END
+            if time.monotonic() - start > timeout:
                 break
             self._thread.join(0.1)
         self._abandoned = True

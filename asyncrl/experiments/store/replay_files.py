@@ -1,8 +1,9 @@
-"""A run's replay on disk: `replay/<number>-<worker>.npz`, each holding a few new episodes.
+"""A run's replay on disk, as files in `replay/` that each hold what was new at the time.
 
-Files come as episodes finish and go as they are evicted, so no save has gigabytes to write.
+Files come as experience does and go as it is evicted, so no save has gigabytes to write.
 """
 
+import abc
 import contextlib
 import itertools
 import logging
@@ -10,7 +11,7 @@ import re
 import shutil
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,18 @@ from asyncrl.config import RunConfig
 from asyncrl.errors import MisfitError
 from asyncrl.experiments.shared.messages import ReplayFile
 from asyncrl.memory.limit import require_room
-from asyncrl.replay_buffers import EpisodicReplayBuffer
+from asyncrl.replay_buffers import EpisodicReplayBuffer, ReplayBuffer
 from asyncrl.replay_buffers.episode import stack_axis
 from asyncrl.replay_buffers.file import encode_episodes, read_episodes
+from asyncrl.replay_buffers.transition_file import encode_transitions, part_length
 from asyncrl.storage.folders import replace_files
 from asyncrl.storage.saved_agent import NewerFormatError
 from asyncrl.trees import leaves
 
 _logger = logging.getLogger(__name__)
 _NAME = re.compile(r"(\d+)-(\d+)\.npz")
+_TRANSITIONS = re.compile(r"transitions-(\d+)\.npz")
+_STATE = "state.npz"
 SECONDS_BETWEEN_FILES = 10
 SECONDS_BETWEEN_TRIES = 5
 
@@ -44,7 +48,12 @@ class ReplayFolder:
     def files(self, worker: int) -> list[Path]:
         return [path for _, owner, path in self._list() if owner == worker]
 
-    def deal(self, workers: int) -> bool:
+    def transition_files(self) -> list[tuple[int, Path]]:
+        """Each with its last serial, oldest first."""
+        matches = [(_TRANSITIONS.fullmatch(path.name), path) for path in self.path.glob("*.npz")]
+        return sorted((int(match[1]), path) for match, path in matches if match)
+
+    def redistribute(self, workers: int) -> bool:
         """Share the files out again if the number of workers changed. Returns whether any exist."""
         files = self._list()
         if {owner for _, owner, _ in files} != set(range(workers)):
@@ -96,8 +105,46 @@ class ReplayFolder:
         return sorted((int(match[1]), int(match[2]), path) for match, path in matches if match)
 
 
-class ReplayJournal:
-    """A worker's side: fills its buffer from its files, and reports what comes and goes."""
+class ReplayJournal(abc.ABC):
+    """Sends a file for what is new in a buffer, and deletes those whose contents have gone.
+
+    A buffer's episodes or transitions have serial numbers, which count from 1.
+    """
+
+    def __init__(self, send: Callable[[ReplayFile], None]) -> None:
+        self._send = send
+        self._files: deque[tuple[str, int]] = deque()  # Each with its last serial.
+        self._saved = 0
+        self._due = time.monotonic() + SECONDS_BETWEEN_FILES
+
+    def save_if_due(self) -> None:
+        if time.monotonic() >= self._due:
+            self._save_new()
+
+    def save(self) -> None:
+        self._save_new()
+
+    def _save_new(self) -> None:
+        self._due, held = time.monotonic() + SECONDS_BETWEEN_FILES, self._serials()
+        if new := range(max(held.start, self._saved + 1), held.stop):
+            for file, last in self._encode(new):
+                self._saved = last
+                self._files.append((file.name, last))
+                self._send(file)
+        while self._files and self._files[0][1] < held.start:
+            self._send(ReplayFile(self._files.popleft()[0], None))
+
+    @abc.abstractmethod
+    def _serials(self) -> range:
+        """Of what the buffer holds."""
+
+    @abc.abstractmethod
+    def _encode(self, serials: range) -> Iterator[tuple[ReplayFile, int]]:
+        """Files for the newest of those, each with its last serial."""
+
+
+class EpisodeJournal(ReplayJournal):
+    """For one worker's buffer, which it first fills from that worker's `<number>-<worker>.npz`."""
 
     def __init__(
         self,
@@ -106,10 +153,9 @@ class ReplayJournal:
         files: list[Path],
         send: Callable[[Any], None],
     ) -> None:
-        self._buffer, self._worker, self._send = buffer, worker, send
-        self._files: deque[tuple[str, int]] = deque()  # With the count of episodes up to its end.
+        super().__init__(send)
+        self._buffer, self._worker = buffer, worker
         self._number = int(files[-1].name.partition("-")[0]) if files else 0
-        self._due = time.monotonic() + SECONDS_BETWEEN_FILES
         buffer._stop_all_episodes()
         if files:
             buffer._clear()
@@ -120,30 +166,70 @@ class ReplayJournal:
                 raise MisfitError(str(error)) from error
             except ValueError as problem:
                 _logger.warning("Skipping some replay: %s", problem)
-            self._files.append((path.name, self._count()))
-        self._saved = self._count() if files else 0
-
-    def save_if_due(self) -> None:
-        if time.monotonic() >= self._due:
-            self.save()
-
-    def save(self) -> None:
-        buffer, self._due = self._buffer, time.monotonic() + SECONDS_BETWEEN_FILES
-        new = list(itertools.islice(reversed(buffer._episodes), self._count() - self._saved))
-        if new:
-            self._number, self._saved = self._number + 1, self._count()
-            self._files.append((f"{self._number}-{self._worker}.npz", self._saved))
-            self._send(ReplayFile(self._files[-1][0], encode_episodes(new[::-1])))
-        while self._files and self._files[0][1] <= buffer._evicted:
-            self._send(ReplayFile(self._files.popleft()[0], None))
+            self._saved = self._serials().stop - 1
+            self._files.append((path.name, self._saved))
 
     def close(self) -> None:
         self._buffer._stop_all_episodes()
         with contextlib.suppress(OSError):  # The supervisor has gone.
             self.save()
 
-    def _count(self) -> int:
-        return self._buffer._evicted + self._buffer.n_episodes
+    def _serials(self) -> range:
+        first = self._buffer._evicted + 1
+        return range(first, first + self._buffer.n_episodes)
+
+    def _encode(self, serials: range) -> Iterator[tuple[ReplayFile, int]]:
+        new = list(itertools.islice(reversed(self._buffer._episodes), len(serials)))[::-1]
+        self._number += 1
+        yield ReplayFile(f"{self._number}-{self._worker}.npz", encode_episodes(new)), serials[-1]
+
+
+class TransitionJournal(ReplayJournal):
+    """For DQN's shared buffer, in the caller's process: `transitions-<last serial>.npz`."""
+
+    def __init__(self, buffer: ReplayBuffer, folder: ReplayFolder) -> None:
+        super().__init__(self._write)
+        self._buffer, self._folder = buffer, folder
+        stop = self._serials().stop
+        for last, path in folder.transition_files():
+            if last < stop:
+                self._files.append((path.name, last))
+                self._saved = stop - 1
+            else:  # Unreadable, and about to be numbered again.
+                folder.note(ReplayFile(path.name, None))
+
+    def save(self) -> None:
+        """With the priorities and the held states."""
+        self._save_new()
+        if (store := self._buffer._find_store()) is not None:
+            stop = self._serials().stop
+            self._write(ReplayFile(_STATE, encode_transitions(store, range(stop, stop), True)))
+            self._folder.flush(now=True)
+
+    def _serials(self) -> range:
+        store = self._buffer._find_store()
+        return range(1, 1) if store is None else range(*store.span())
+
+    def _encode(self, serials: range) -> Iterator[tuple[ReplayFile, int]]:
+        store = self._buffer._find_store()
+        assert store is not None
+        for start in range(0, len(serials), length := part_length(store)):
+            part = serials[start : start + length]
+            content = encode_transitions(store, part, False)
+            yield ReplayFile(f"transitions-{part[-1]}.npz", content), part[-1]
+
+    def _write(self, file: ReplayFile) -> None:
+        self._folder.note(file)
+        self._folder.flush()
+
+
+def load_transitions(buffer: ReplayBuffer, folder: ReplayFolder, logger: logging.Logger) -> bool:
+    """Replace the buffer's contents with the folder's, if it has any."""
+    files = [path for _, path in folder.transition_files()]
+    state = [path for path in [folder.path / _STATE] if path.exists()]
+    if files:
+        buffer._load(files + state, skip=lambda x: logger.warning("Skipping some replay: %s", x))
+    return bool(files)
 
 
 def check_storable(obs: Any, space: Any) -> None:

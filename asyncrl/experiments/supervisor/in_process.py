@@ -32,7 +32,9 @@ class InProcess(Run):
     def _train(self) -> None:
         agent, distribution = self._job.agent, torch.distributions.Distribution
         before = {name: getattr(agent, name) for name in _SET_BY_WORKER}
-        worker = _OwnWorker(self._job, self._board, self._assign(0), self._receive, poll=self._poll)
+        worker = _OwnWorker(
+            self._job, self._counters, self._assign(0), self._receive, poll=self._poll
+        )
         with contextlib.ExitStack() as restore, separate_stream(0):
             restore.callback(vars(agent).update, before, run_step=0)
             restore.callback(agent.leave_worker)
@@ -42,7 +44,7 @@ class InProcess(Run):
             torch.set_flush_denormal(True)
             with (
                 contextlib.suppress(Interrupted),
-                watching(self._signals, lambda: self._board.heartbeats[0], self._save_and_exit),
+                watching(self._signals, lambda: self._counters.heartbeats[0], self._save_and_exit),
             ):
                 self._signals.may_interrupt = True
                 worker.run()
@@ -65,7 +67,7 @@ class InProcess(Run):
             elif self._has_begun and self._callbacks.counts_steps:
                 self._callbacks.tick()
             if self._should_stop():
-                self._board.phase[0] = STOPPING
+                self._counters.phase[0] = STOPPING
         self._signals.may_interrupt = True
 
     def _save_and_exit(self) -> None:

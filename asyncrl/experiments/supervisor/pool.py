@@ -13,10 +13,10 @@ import torch.multiprocessing
 
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
-from asyncrl.experiments.shared.counters import STARTING, STOPPING, Board
+from asyncrl.experiments.shared.counters import STARTING, STOPPING, SharedCounters
 from asyncrl.experiments.shared.signals import STACK_SIGNAL, held_for_child
 from asyncrl.experiments.supervisor.fork_server import ForkServer
-from asyncrl.experiments.workers.main import Parcel, worker_main
+from asyncrl.experiments.supervisor.worker_main import WorkerArguments, worker_main
 from asyncrl.experiments.workers.worker import Assignment
 
 _POLL_SECONDS = 0.05
@@ -53,8 +53,8 @@ class _Child:
 class Pool:
     """The live workers. Each one's messages end with Finished, Refused or Failed."""
 
-    def __init__(self, job: Job, board: Board) -> None:
-        self._job, self._board = job, board
+    def __init__(self, job: Job, counters: SharedCounters) -> None:
+        self._job, self._counters = job, counters
         self._children: dict[int, _Child] = {}
         self._last_tick = time.monotonic()
         self._fork_server: ForkServer | None = None
@@ -69,7 +69,7 @@ class Pool:
         """Call this before any thread starts."""
 
         def replace(assignment: Assignment, outbox: socket.socket, stacks: socket.socket) -> None:
-            worker_main(Parcel(self._job, self._board, assignment), outbox, stacks, [])
+            worker_main(WorkerArguments(self._job, self._counters, assignment), outbox, stacks, [])
 
         if self._job.settings.restarts and self._job.forks:
             self._fork_server = ForkServer(replace, self._sockets())
@@ -83,10 +83,10 @@ class Pool:
             resource_tracker.ensure_running()  # Starting it would unblock the held signals.
         (inbox, outbox), (stacks, stacks_out) = socket.socketpair(), socket.socketpair()
         ours = [inbox, stacks, *self._sockets()]
-        parcel = Parcel(self._job, self._board, assignment)
+        arguments = WorkerArguments(self._job, self._counters, assignment)
         process = context.Process(
             target=worker_main,
-            args=(parcel, outbox, stacks_out, ours if method == "fork" else []),
+            args=(arguments, outbox, stacks_out, ours if method == "fork" else []),
             name=f"asyncrl-worker-{assignment.number}",
         )
         with outbox, stacks_out, held_for_child():
@@ -122,7 +122,7 @@ class Pool:
             self._children.pop(index).end()
 
     def kill_all(self) -> None:
-        self._board.phase[0] = STOPPING
+        self._counters.phase[0] = STOPPING
         for child in self._children.values():
             child.process.kill()
         while self._children:
@@ -135,29 +135,29 @@ class Pool:
 
     def _check(self, index: int, child: _Child, tick: float) -> list[Any]:
         exit_code = child.process.exitcode  # Before reading, so that no last message is missed.
-        news, stack = child.inbox.read(), child.read_stack()
-        for message in news:
+        received, stack = child.inbox.read(), child.read_stack()
+        for message in received:
             child.ready |= isinstance(message, messages.Ready)
             if isinstance(message, messages.Finished | messages.Refused | messages.Failed):
                 child.has_reported_end = True
-        heartbeat = self._board.heartbeats[index]
-        waits_for_others = child.ready and self._board.phase[0] == STARTING
-        if news or heartbeat != child.heartbeat or waits_for_others:
+        heartbeat = self._counters.heartbeats[index]
+        waits_for_others = child.ready and self._counters.phase[0] == STARTING
+        if received or heartbeat != child.heartbeat or waits_for_others:
             child.heartbeat, child.quiet_seconds = heartbeat, 0.0
         else:
             child.quiet_seconds += tick
 
-        if exit_code is not None and not news:
+        if exit_code is not None and not received:
             if not child.has_reported_end:
-                news.append(messages.Failed(_describe_exit(exit_code) + stack))
-        elif child.quiet_seconds <= self._patience(child):
-            return news
+                received.append(messages.Failed(_describe_exit(exit_code) + stack))
+        elif child.quiet_seconds <= self._timeout(child):
+            return received
         elif not child.has_reported_end:
-            news.append(messages.Failed(self._describe_stall(child)))
+            received.append(messages.Failed(self._describe_stall(child)))
         self._children.pop(index).end()
-        return news
+        return received
 
-    def _patience(self, child: _Child) -> float:
+    def _timeout(self, child: _Child) -> float:
         if child.has_reported_end:
             return SECONDS_TO_CLOSE
         timeout = self._job.settings.stall_timeout or float("inf")
@@ -168,7 +168,7 @@ class Pool:
         if STACK_SIGNAL is not None:
             os.kill(child.process.pid, STACK_SIGNAL)
             stack = child.read_stack(wait=1)
-        seconds = self._patience(child)
+        seconds = self._timeout(child)
         return f"stalled: it took no step for {seconds:g} s (see stall_timeout).{stack}"
 
 

@@ -19,11 +19,11 @@ class Supervisor(Run):
     ) -> None:
         super().__init__(context)
         self._stop_event, self._exception_event = stop_event, exception_event
-        self._pool = Pool(self._job, self._board)
+        self._pool = Pool(self._job, self._counters)
         self._restarts, self._hooks = 0, None
         if plan.hooks:
             self._hooks = UpdateHooks(
-                self._job.agent, plan, self._board, self._recorder.shared_settings
+                self._job.agent, plan, self._counters, self._recorder.shared_settings
             )
         self._ready: dict[int, messages.Ready] = {}
         self._lost: dict[int, str] = {}  # Workers that failed, and have yet to be replaced.
@@ -41,7 +41,7 @@ class Supervisor(Run):
                 self._replace_lost_workers()
                 self._tick()
                 if len(self._pool) == 1 and self._settings.workers in self._pool:
-                    self._board.actors_ended[0] = True
+                    self._counters.actors_ended[0] = True
             self._stop_workers()
         finally:
             self._pool.kill_all()
@@ -67,8 +67,8 @@ class Supervisor(Run):
                     self._lost.setdefault(index, reason)
                 case messages.GaveUp(reason):
                     self._failure = self._failure or WorkerError(reason)
-                case messages.Relayed(actor, news):
-                    for item in news:
+                case messages.Relayed(actor, received):
+                    for item in received:
                         is_game = isinstance(item, messages.GameBegan | messages.GameEnded)
                         self._handle(actor if is_game else index, item)
                 case _:
@@ -87,8 +87,8 @@ class Supervisor(Run):
                 self._logger.warning("%s\nRestart %d of %d.", report, self._restarts, limit)
                 self._pool.remove(index, SECONDS_TO_STOP)
                 recorder = self._recorder
-                for stand_in in recorder.stand_ins(recorder.step, recorder.snapshot()):
-                    recorder.scoreboard.begin(stand_in)
+                for substitute in recorder.substitutes(recorder.step, recorder.snapshot()):
+                    recorder.scoreboard.begin(substitute)
                 self._folder.flush(now=True)  # The new worker reads the old one's replay.
                 self._pool.start(self._assign(index))
 
@@ -110,7 +110,7 @@ class Supervisor(Run):
 
     def _stop_workers(self) -> None:
         """Give them a moment to close their envs."""
-        self._board.phase[0] = STOPPING
+        self._counters.phase[0] = STOPPING
         start = time.monotonic()
         while self._pool:
             hurry = self._failure or self._callbacks.failure or self._signals.stop

@@ -11,8 +11,8 @@ from asyncrl.experiments.curves import Curves
 from asyncrl.experiments.evaluation import describe
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
-from asyncrl.experiments.shared.counters import Board
-from asyncrl.experiments.shared.settings import SettingsView
+from asyncrl.experiments.shared.counters import SharedCounters
+from asyncrl.experiments.shared.hyperparameters import SettingsView
 from asyncrl.experiments.store.checkpoints import SCORES, RunState, encode_checkpoint
 from asyncrl.experiments.store.run_folder import RunFolder
 from asyncrl.experiments.store.scoreboard import Evaluation, Scoreboard
@@ -28,15 +28,15 @@ class Recorder:
     def __init__(
         self,
         job: Job,
-        board: Board,
+        counters: SharedCounters,
         folder: RunFolder,
         state: RunState,
         dispatcher: Dispatcher,
         logger: logging.Logger,
     ) -> None:
         self._agent, self._settings, self._in_process = job.agent, job.settings, job.in_process
-        self._board, self._folder, self._logger, self._name = board, folder, logger, job.name
-        self.shared_settings = SettingsView(board.settings, job.agent)
+        self._counters, self._folder, self._logger, self._name = counters, folder, logger, job.name
+        self.shared_settings = SettingsView(counters.settings, job.agent)
         pending = state.pending if job.settings.evaluates else []
         self.scoreboard = Scoreboard(job.settings.eval_interval, state.step, state.scores, pending)
         self._curves = Curves(job, state.step, state.elapsed)
@@ -56,7 +56,7 @@ class Recorder:
 
     @property
     def step(self) -> int:
-        return min(self._board.steps.value, self._settings.steps)
+        return min(self._counters.steps.value, self._settings.steps)
 
     @property
     def elapsed(self) -> float:
@@ -153,7 +153,7 @@ class Recorder:
         if not self._in_process:  # There the hooks set them on this very agent.
             self.shared_settings.adopt()
 
-    def stand_ins(self, step: int, files: messages.Files) -> list[Evaluation]:
+    def substitutes(self, step: int, files: messages.Files) -> list[Evaluation]:
         """Evaluations of `files`, for steps up to `step` whose own snapshot has not come."""
         missing = self.scoreboard.missing(step)
         return [Evaluation(due, self.episodes, self.elapsed, files) for due in missing]
@@ -200,7 +200,7 @@ class Recorder:
             best_score=self.best_score,
             scores=self.scoreboard.text(up_to=step),
             callbacks=self._callbacks.encode(),
-            pending=pending + self.stand_ins(step, files),
+            pending=pending + self.substitutes(step, files),
         )
         run = {"settings": dataclasses.asdict(self._settings)}
         manifest |= {"score": score, "spaces": self._spaces, "run": run}

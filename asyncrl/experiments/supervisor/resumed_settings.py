@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.agents import Agent
-from asyncrl.experiments.shared.settings import find_numbers
+from asyncrl.experiments.shared.hyperparameters import find_numbers
 from asyncrl.experiments.store.checkpoints import RunState
 from asyncrl.storage.saved_agent import read_manifest
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
-from asyncrl.experiments.shared.counters import RUNNING, STOPPING, Board
+from asyncrl.experiments.shared.counters import RUNNING, STOPPING, SharedCounters
 from asyncrl.experiments.shared.signals import Signals
 from asyncrl.experiments.store.checkpoints import RunState
+from asyncrl.experiments.store.replay_files import TransitionJournal
 from asyncrl.experiments.store.run_folder import RunFolder, holds_results
-from asyncrl.experiments.store.transition_files import TransitionJournal
 from asyncrl.experiments.supervisor.dispatcher import Dispatcher
 from asyncrl.experiments.supervisor.recorder import Recorder
 from asyncrl.experiments.workers.profile import format_profile
@@ -39,9 +39,9 @@ class Run(abc.ABC):
         self._resume_hint, self._logger = context.resume_hint, context.logger
         self._callbacks, self._saved_by_callbacks = context.callbacks, state.callbacks
         self._settings, self._first_step = self._job.settings, state.step
-        self._board = Board(self._job, state.step)
+        self._counters = SharedCounters(self._job, state.step)
         self._recorder = Recorder(
-            self._job, self._board, self._folder, state, self._callbacks, self._logger
+            self._job, self._counters, self._folder, state, self._callbacks, self._logger
         )
         self._starts = [0] * self._job.process_count
         self._profiles: dict[int, messages.Profiled] = {}
@@ -100,7 +100,7 @@ class Run(abc.ABC):
         self._has_begun = True
         self._callbacks.start(self._recorder, self._saved_by_callbacks)
         self._share_callback_settings()
-        self._board.phase[0] = STOPPING if self._should_stop() else RUNNING
+        self._counters.phase[0] = STOPPING if self._should_stop() else RUNNING
         self._last_checkpoint = time.monotonic()
 
     def _handle(self, worker: int, message: Any) -> None:

@@ -6,8 +6,8 @@ import math
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.store.checkpoints import RunState, newest_checkpoint
 from asyncrl.experiments.store.mirror import Mirror
+from asyncrl.experiments.store.replay_files import load_transitions
 from asyncrl.experiments.store.run_folder import RunFolder
-from asyncrl.experiments.store.transition_files import load_transitions
 from asyncrl.experiments.supervisor.resumed_settings import load_for_resume
 from asyncrl.storage.folders import locate_folder
 from asyncrl.storage.saved_agent import read_manifest
@@ -75,4 +75,4 @@ def _restore_replay(job: Job, folder: RunFolder, logger: logging.Logger) -> bool
     """Returns False if the agent has replay, and nothing to fill it with."""
     if (buffer := job.agent.shared_replay()) is not None:
         return load_transitions(buffer, folder.replay, logger) or len(buffer) > 0
-    return job.agent.own_replay() is None or folder.replay.deal(job.settings.workers)
+    return job.agent.own_replay() is None or folder.replay.redistribute(job.settings.workers)

@@ -29,12 +29,12 @@ def watching(
     writer.setblocking(False)
 
     def watch() -> None:
-        while (news := reader.recv(1)) and not ended.is_set():
+        while (received := reader.recv(1)) and not ended.is_set():
             if previous >= 0:  # An event loop, as in a notebook, listens there.
                 with contextlib.suppress(OSError):
-                    os.write(previous, news)
-            if news[0] in (signal.SIGINT, signal.SIGTERM) and signals.handles(news[0]):
-                end_if_stuck(news[0])
+                    os.write(previous, received)
+            if received[0] in (signal.SIGINT, signal.SIGTERM) and signals.handles(received[0]):
+                end_if_stuck(received[0])
 
     def end_if_stuck(number: int) -> None:
         before = heartbeat()

@@ -15,8 +15,8 @@ from asyncrl.errors import MisfitError
 from asyncrl.experiments.curves import Sampler
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
-from asyncrl.experiments.shared.counters import RUNNING, STARTING, Board
-from asyncrl.experiments.shared.settings import SettingsView
+from asyncrl.experiments.shared.counters import RUNNING, STARTING, SharedCounters
+from asyncrl.experiments.shared.hyperparameters import SettingsView
 from asyncrl.utils.seeds import seed_generators
 
 _logger = logging.getLogger("asyncrl.experiments")
@@ -59,33 +59,35 @@ def pace(agent: Agent, keep_going: Callable[[], bool]) -> bool:
     return not agent.is_budget_spent()
 
 
-class Learner:
+class LearnerLoop:
     """Does the updates that the actors' steps call for, until all actors have ended."""
 
-    def __init__(self, job: Job, board: Board, assignment: Any, send: Callable[..., None]) -> None:
+    def __init__(
+        self, job: Job, counters: SharedCounters, assignment: Any, send: Callable[..., None]
+    ) -> None:
         self._agent = job.agent
-        self._board, self._send, self._last_step = board, send, job.settings.steps
+        self._counters, self._send, self._last_step = counters, send, job.settings.steps
         self._index, self._seed = assignment.number, assignment.seed
 
     def run(self) -> None:
-        agent, board = self._agent, self._board
+        agent, counters = self._agent, self._counters
         seed_generators(self._seed)
         agent.enter_worker(self._index, self._seed)
-        settings, last_published = SettingsView(board.settings, agent), time.monotonic()
+        settings, last_published = SettingsView(counters.settings, agent), time.monotonic()
         try:
             self._get_ready()
         except MisfitError as error:
             self._send(messages.Refused(str(error)))
             return
         self._send(messages.Ready({}, []))
-        while board.phase[0] == STARTING:
+        while counters.phase[0] == STARTING:
             time.sleep(0.005)
-        sampler = Sampler(agent, board.first_step, self._last_step, self._report)
+        sampler = Sampler(agent, counters.first_step, self._last_step, self._report)
         try:
             while self._wait_for_work():
                 settings.adopt()
                 self._work()
-                now, step = time.monotonic(), board.steps.value
+                now, step = time.monotonic(), counters.steps.value
                 if now >= sampler.next_time or step >= sampler.next_step:
                     sampler.sample(step)
                 if now > last_published + _SECONDS_BETWEEN_PUBLISHING:
@@ -113,34 +115,34 @@ class Learner:
         self._agent.publish_state()
 
     def _hooks_have_run(self) -> bool:
-        return self._board.hooked[0] >= self._agent.update_count()
+        return self._counters.hooked[0] >= self._agent.update_count()
 
     def _wait_for_work(self) -> bool:
-        board = self._board
+        counters = self._counters
         # No heartbeat here, so that a hook that blocks counts as a stall.
-        if not wait_until(self._hooks_have_run, lambda: board.phase[0] == RUNNING):
+        if not wait_until(self._hooks_have_run, lambda: counters.phase[0] == RUNNING):
             return False
-        wait_until(lambda: bool(board.actors_ended[0] or self._has_work()), self._keep_going)
+        wait_until(lambda: bool(counters.actors_ended[0] or self._has_work()), self._keep_going)
         return self._keep_going() and self._has_work()
 
     def _keep_going(self) -> bool:
-        self._board.heartbeats[self._index] += 1
-        return self._board.phase[0] == RUNNING
+        self._counters.heartbeats[self._index] += 1
+        return self._counters.phase[0] == RUNNING
 
 
 class UpdateHooks:
     """Calls a plan's hooks in the caller's process, on a thread, after each of the updates."""
 
     def __init__(
-        self, agent: Agent, plan: LearnerPlan, board: Board, settings: SettingsView
+        self, agent: Agent, plan: LearnerPlan, counters: SharedCounters, settings: SettingsView
     ) -> None:
         self._agent = agent
-        self._plan, self._board, self._settings = plan, board, settings
+        self._plan, self._counters, self._settings = plan, counters, settings
         self._thread = threading.Thread(target=self._run, name="asyncrl-hooks", daemon=True)
         self._is_closed = False
         self.failure: str | None = None
         self.stop_reason: str | None = None
-        board.hooked[0] = agent.update_count()
+        counters.hooked[0] = agent.update_count()
 
     def start(self) -> None:
         self._thread.start()
@@ -151,7 +153,7 @@ class UpdateHooks:
             self._thread.join(seconds)
 
     def _run(self) -> None:
-        agent, hooked = self._agent, self._board.hooked
+        agent, hooked = self._agent, self._counters.hooked
         try:
             while wait_until(lambda: agent.update_count() > hooked[0], lambda: not self._is_closed):
                 self._call(hooked[0] + 1)
@@ -164,4 +166,4 @@ class UpdateHooks:
     def _call(self, update: int) -> None:
         for hook in self._plan.hooks:
             hook(self._agent, update)
-        self._settings.exchange_as_supervisor(self._board.steps.value)
+        self._settings.exchange_as_supervisor(self._counters.steps.value)

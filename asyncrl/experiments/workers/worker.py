@@ -15,10 +15,10 @@ from asyncrl.experiments.curves import Sampler
 from asyncrl.experiments.evaluation import numbers_in, play_games, summarise, try_both_ways
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
-from asyncrl.experiments.shared.counters import RUNNING, STARTING, STOPPING, Board
-from asyncrl.experiments.shared.settings import SettingsView
+from asyncrl.experiments.shared.counters import RUNNING, STARTING, STOPPING, SharedCounters
+from asyncrl.experiments.shared.hyperparameters import SettingsView
 from asyncrl.experiments.store.replay_files import (
-    ReplayJournal,
+    EpisodeJournal,
     check_room,
     check_storable,
 )
@@ -45,22 +45,28 @@ class Assignment(NamedTuple):
 
 class Worker:
     def __init__(
-        self, job: Job, board: Board, assignment: Assignment, send: Callable[[Any], None]
+        self,
+        job: Job,
+        counters: SharedCounters,
+        assignment: Assignment,
+        send: Callable[[Any], None],
     ) -> None:
-        self._job, self._settings, self._board, self._send = job, job.settings, board, send
+        self._job, self._settings, self._counters, self._send = job, job.settings, counters, send
         self._index, self._seed, self._unplayed, self._replay_files, self._elapsed = assignment
         self._agent = job.agent
         self._players: list[Player] = []
         self._test_player: Player | None = None
-        self._journal: ReplayJournal | None = None
+        self._journal: EpisodeJournal | None = None
         self._profiler = stages.Profiler() if job.settings.profile else None
         self._cleanup = contextlib.ExitStack()
         self._hooks = list(job.step_hooks)
-        chores = [
+        periodic = [
             (job.settings.eval_interval, self._begin_evaluation),
             (job.settings.checkpoint_freq, self._checkpoint),
         ]
-        self._chores = [(interval, chore) for interval, chore in chores if interval]
+        self._periodic = [
+            (interval, periodic_call) for interval, periodic_call in periodic if interval
+        ]
 
     def run(self) -> None:
         with self._cleanup:
@@ -71,7 +77,7 @@ class Worker:
             except MisfitError as error:
                 self._send(messages.Refused(str(error)))
                 return
-            while self._board.phase[0] == STARTING:
+            while self._counters.phase[0] == STARTING:
                 time.sleep(0.005)
             self._play_snapshots(self._unplayed)
             try:
@@ -84,7 +90,7 @@ class Worker:
 
     def _train(self) -> None:
         """Play the envs in turn, one rollout each, until the steps run out."""
-        agent, heartbeats, index = self._agent, self._board.heartbeats, self._index
+        agent, heartbeats, index = self._agent, self._counters.heartbeats, self._index
         timed = self._profiler.timed if self._profiler else lambda _, function: function
         act = timed(stages.ACT, info_optional(agent.act))
         observe = timed(stages.OBSERVE, info_optional(agent.observe))
@@ -94,9 +100,9 @@ class Worker:
         step, shares_settings = 0, bool(self._job.step_hooks or self._job.evaluation_hooks)
         pretrain(agent, self._job.has_learner, self._keep_going)
         for player in self._players:
-            self._report_start(player, self._board.first_step)
+            self._report_start(player, self._counters.first_step)
         self._evaluation_clock = EvaluationClock(self._settings.eval_seconds, self._elapsed)
-        sampler = Sampler(agent, self._board.first_step, self._settings.steps, self._send)
+        sampler = Sampler(agent, self._counters.first_step, self._settings.steps, self._send)
         clock = time.monotonic
         if self._profiler:
             self._profiler.start()
@@ -114,9 +120,9 @@ class Worker:
                     hook(player.env, agent, step)
                 except StopRun as stop:
                     self._stop(stop)
-            for interval, chore in self._chores:
+            for interval, periodic_call in self._periodic:
                 if step % interval == 0:
-                    chore(step)
+                    periodic_call(step)
             if player.needs_reset:
                 reset_env(player)
             if not agent.is_mid_rollout():
@@ -138,7 +144,11 @@ class Worker:
             self._send(self._profiler.report())
 
     def _claim_steps(self) -> Iterator[int]:
-        phase, claim, last = self._board.phase, self._board.steps.increment, self._settings.steps
+        phase, claim, last = (
+            self._counters.phase,
+            self._counters.steps.increment,
+            self._settings.steps,
+        )
         is_paced = self._agent.counts_updates
         while (
             (not is_paced or pace(self._agent, self._keep_going))
@@ -172,7 +182,7 @@ class Worker:
 
     def _stop(self, stop: StopRun) -> None:
         self._send(messages.StopAsked(str(stop)))
-        self._board.phase[0] = STOPPING  # Now, before any further step.
+        self._counters.phase[0] = STOPPING  # Now, before any further step.
 
     def _make_agent(self) -> None:
         if self._job.make_agent is not None:
@@ -180,13 +190,13 @@ class Worker:
             self._agent.join_run(self._job.agent)
         seed = derive_seed(self._settings.seed_of(self._index), self._index)
         self._agent.enter_worker(self._index, seed)
-        self._shared_settings = SettingsView(self._board.settings, self._agent)
+        self._shared_settings = SettingsView(self._counters.settings, self._agent)
         self._shared_settings.adopt()
 
     def _get_ready(self) -> None:
         """Start the training envs and the replay. Raises MisfitError if they do not suit."""
         count, buffer = self._settings.envs_per_worker, self._agent.own_replay()
-        self._env_facts = EnvFacts(self._agent, self._board.first_step == 0, self._send)
+        self._env_facts = EnvFacts(self._agent, self._counters.first_step == 0, self._send)
         self._players = [self._make_player(self._index * count + k, False) for k in range(count)]
         for k, player in enumerate(self._players):
             self._first_reset(player, derive_seed(self._seed, _ENV, k))
@@ -203,14 +213,14 @@ class Worker:
             self._agent.prepare_replay(env, obs, self._settings.steps)
         elif buffer is not None:
             check_room(buffer, obs, self._settings)
-            self._journal = ReplayJournal(buffer, self._index, self._replay_files, self._send)
+            self._journal = EpisodeJournal(buffer, self._index, self._replay_files, self._send)
         spaces = {"observation": str(env.observation_space), "action": str(env.action_space)}
         names = [name for name, _ in [*self._agent.get_statistics(), *_env_statistics(env)]]
         self._send(messages.Ready(spaces, names))
 
     def _make_outbox(self) -> Outbox:
-        assert self._board.mailbox is not None
-        return LocalOutbox(self._board.mailbox, self._index, self._keep_going)
+        assert self._counters.rollout_queue is not None
+        return LocalOutbox(self._counters.rollout_queue, self._index, self._keep_going)
 
     def _checks_fit(self) -> bool:
         return self._index == 0
@@ -311,8 +321,8 @@ class Worker:
         self._send(evaluation)
 
     def _keep_going(self) -> bool:
-        self._board.heartbeats[self._index] += 1
-        return self._board.phase[0] == RUNNING
+        self._counters.heartbeats[self._index] += 1
+        return self._counters.phase[0] == RUNNING
 
 
 def _env_statistics(env: Any) -> messages.Statistics:

@@ -13,8 +13,8 @@ _SLOT_BYTES = 1 << 30  # Of a sparse file, in which only what is written takes m
 _PUT, _TAKEN, _FIRST_LENGTH = range(3)
 
 
-class Mailbox:
-    """Each lane has one sender, which counts a letter only once it is whole. So none locks.
+class RolloutQueue:
+    """Each lane has one sender, which counts a payload only once it is whole. So none locks.
 
     Attributes:
         updates: [1], how many the learner has made in this call.
@@ -31,19 +31,19 @@ class Mailbox:
     def has_room(self, lane: int) -> bool:
         return self._lanes.item(lane, _PUT) - self._lanes.item(lane, _TAKEN) < _DEPTH
 
-    def has_mail(self) -> bool:
+    def has_payload(self) -> bool:
         return bool((self._lanes[:, _PUT] > self._lanes[:, _TAKEN]).any())
 
-    def put(self, lane: int, letter: bytes) -> None:
+    def put(self, lane: int, payload: bytes) -> None:
         """There must be room."""
-        if len(letter) > _SLOT_BYTES:
-            raise ValueError(f"A rollout takes {len(letter):,} bytes, over 1 GB; lower t_max.")
+        if len(payload) > _SLOT_BYTES:
+            raise ValueError(f"A rollout takes {len(payload):,} bytes, over 1 GB; lower t_max.")
         row = self._lanes[lane]
-        slot, rest = row.item(_PUT) % _DEPTH, memoryview(letter)
+        slot, rest = row.item(_PUT) % _DEPTH, memoryview(payload)
         while rest:
-            place = _offset(lane, slot) + len(letter) - len(rest)
+            place = _offset(lane, slot) + len(payload) - len(rest)
             rest = rest[os.pwrite(self._arena._descriptor, rest, place) :]
-        row[_FIRST_LENGTH + slot] = len(letter)
+        row[_FIRST_LENGTH + slot] = len(payload)
         add(row, _PUT, 1)
 
     def take(self) -> bytes | None:
@@ -54,9 +54,9 @@ class Mailbox:
             if add(row, _PUT, 0) > row.item(_TAKEN):
                 slot = row.item(_TAKEN) % _DEPTH
                 size = row.item(_FIRST_LENGTH + slot)
-                letter = os.pread(self._arena._descriptor, size, _offset(lane, slot))
+                payload = os.pread(self._arena._descriptor, size, _offset(lane, slot))
                 add(row, _TAKEN, 1)
-                return letter
+                return payload
         return None
 
     def __getstate__(self) -> tuple[Arena, torch.Tensor]:

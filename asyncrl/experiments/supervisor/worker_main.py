@@ -26,14 +26,14 @@ from asyncrl.experiments.shared.signals import (
     leave_signals_to_supervisor,
 )
 from asyncrl.experiments.workers.cpu import use_one_core
-from asyncrl.experiments.workers.learner import Learner
+from asyncrl.experiments.workers.learner import LearnerLoop
 from asyncrl.experiments.workers.rollout_learner import RolloutLearner
-from asyncrl.experiments.workers.synchronous import LockstepWorker
+from asyncrl.experiments.workers.synchronous import SynchronousWorker
 from asyncrl.experiments.workers.worker import Worker
 from asyncrl.optimizers.shared import has_step_hooks
 
 
-class Parcel:
+class WorkerArguments:
     """Carries closures and shared tensors to a worker, under any start method."""
 
     def __init__(self, *contents: Any) -> None:
@@ -78,7 +78,10 @@ def _would_lose_hooks(value: Any) -> bool:
 
 
 def worker_main(
-    parcel: Parcel, outbox: socket.socket, stacks: socket.socket, inherited: Sequence[socket.socket]
+    arguments: WorkerArguments,
+    outbox: socket.socket,
+    stacks: socket.socket,
+    inherited: Sequence[socket.socket],
 ) -> None:
     torch.set_num_threads(1)  # First: after a fork, any multithreaded op would hang.
     gc.freeze()  # Collections would touch, and so copy, every page that the parent shares.
@@ -91,12 +94,12 @@ def worker_main(
         if STACK_SIGNAL is not None:
             faulthandler.enable(stacks.fileno())
             faulthandler.register(STACK_SIGNAL, stacks.fileno(), all_threads=True)
-        job, board, assignment = parcel.contents
+        job, counters, assignment = arguments.contents
         use_one_core(job.process_count)
         # A stray NaN should drop one update, not raise in the middle of the model.
         torch.distributions.Distribution.set_default_validate_args(False)
         messages.forward_logs(send)
-        _role(job, assignment.number)(job, board, assignment, send).run()
+        _role(job, assignment.number)(job, counters, assignment, send).run()
     except MisfitError as error:  # It explains itself.
         send(messages.Failed(f"stopped: {error}"))
     except BaseException:
@@ -105,10 +108,10 @@ def worker_main(
 
 def _role(job: Job, index: int) -> Any:
     if index == job.settings.workers:
-        return RolloutLearner if job.sends_rollouts else Learner
+        return RolloutLearner if job.sends_rollouts else LearnerLoop
     if job.settings.ray is not None:
         return Gateway
-    return LockstepWorker if job.settings.synchronous else Worker
+    return SynchronousWorker if job.settings.synchronous else Worker
 
 
 def _exit_with_supervisor() -> None:

@@ -12,7 +12,7 @@ import asyncrl
 from asyncrl.checks import MAX_ACTORS
 from asyncrl.errors import MisfitError, WorkerError
 from asyncrl.experiments.cluster.actor import Actor
-from asyncrl.experiments.cluster.orders import Order, Report, pack
+from asyncrl.experiments.cluster.tasks import Report, Task, pack
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
 from asyncrl.experiments.workers.worker import Assignment
@@ -42,7 +42,7 @@ class Member:
     moved_at: float = 0.0
 
 
-class Fleet:
+class ActorPool:
     """Each actor has at most one call under way, so nothing queues up inside Ray."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Fleet:
         self._calls: dict[Any, Member] = {}
         self._starts: collections.Counter[int] = collections.Counter()
         self._losses: collections.Counter[int] = collections.Counter()
-        self._failures, self._next_count, self._parcel = 0, 0.0, None
+        self._failures, self._next_count, self._pickled_job = 0, 0.0, None
 
     @property
     def is_ready(self) -> bool:
@@ -89,12 +89,12 @@ class Fleet:
         waiting = [x for x in self._members.values() if x.idle_since is not None]
         return sorted(waiting, key=lambda member: member.idle_since or 0)
 
-    def give(self, member: Member, order: Order, weights: Any) -> None:
+    def give(self, member: Member, task: Task, weights: Any) -> None:
         """`weights` is a reference, which Ray resolves on the actor's node."""
-        is_new, member.version = order.version != member.version, order.version
-        member.steps, member.evaluations = order.steps, dict(order.evaluations)
+        is_new, member.version = task.version != member.version, task.version
+        member.steps, member.evaluations = task.steps, dict(task.evaluations)
         member.idle_since, member.moved_at = None, time.monotonic()
-        self._calls[member.handle.call.remote("play", order, weights if is_new else None)] = member
+        self._calls[member.handle.call.remote("play", task, weights if is_new else None)] = member
 
     def listen(self, seconds: float) -> None:
         self._grow()
@@ -129,7 +129,9 @@ class Fleet:
             return
         self._next_count = time.monotonic() + _SECONDS_BETWEEN_COUNTS
         if (wanted := self._job.settings.processes or self._count_cpus()) > len(self._members):
-            self._parcel = self._ray.put(pack((_for_actors(self._job, wanted), self._first_step)))
+            self._pickled_job = self._ray.put(
+                pack((_for_actors(self._job, wanted), self._first_step))
+            )
             for number in range(len(self._members), wanted):
                 self._add(number)
 
@@ -150,7 +152,7 @@ class Fleet:
         )
         assignment = Assignment(number, seed, {}, [], self._assignment.elapsed)
         member.is_placed, member.moved_at = True, time.monotonic()
-        self._calls[member.handle.call.remote("start", self._parcel, assignment)] = member
+        self._calls[member.handle.call.remote("start", self._pickled_job, assignment)] = member
 
     def _hear(self, member: Member, report: Report) -> None:
         now, has_moved = time.monotonic(), report.heartbeat != member.heartbeat
@@ -158,11 +160,13 @@ class Fleet:
         if report.step in member.steps:
             member.steps = range(report.step + 1, member.steps.stop)
         endings = [x for x in report.messages if isinstance(x, messages.Failed | messages.Refused)]
-        news = [x for x in report.messages if not isinstance(x, messages.Failed | messages.Refused)]
-        self._on_report(member, report._replace(messages=news), has_moved)
-        member.is_ready |= any(isinstance(x, messages.Ready) for x in news)
-        patience = self._job.settings.stall_timeout or float("inf")
-        patience = patience if member.is_ready else max(patience, _SECONDS_TO_START)
+        received = [
+            x for x in report.messages if not isinstance(x, messages.Failed | messages.Refused)
+        ]
+        self._on_report(member, report._replace(messages=received), has_moved)
+        member.is_ready |= any(isinstance(x, messages.Ready) for x in received)
+        timeout = self._job.settings.stall_timeout or float("inf")
+        timeout = timeout if member.is_ready else max(timeout, _SECONDS_TO_START)
         if endings and isinstance(endings[0], messages.Refused):
             raise MisfitError(endings[0].reason)
         if endings:
@@ -170,8 +174,8 @@ class Fleet:
         elif report.is_idle:
             member.idle_since = now
             self._losses[member.number] *= member.version < 0
-        elif now > member.moved_at + patience:
-            self._fail(member, f"stalled: it took no step for {patience:g} s (see stall_timeout).")
+        elif now > member.moved_at + timeout:
+            self._fail(member, f"stalled: it took no step for {timeout:g} s (see stall_timeout).")
         else:
             self._calls[member.handle.call.remote("report")] = member
 

@@ -17,7 +17,7 @@ Weights = list[tuple[list[int], Any]]  # Each tensor, with its axes in the order
 Stamped = tuple[Any, Any]  # The values that hooks have set, and the step at which each was.
 
 
-class Order(NamedTuple):
+class Task(NamedTuple):
     steps: range  # Global step numbers, which no other actor has.
     version: int  # The updates that the weights have had.
     settings: Stamped
@@ -26,7 +26,7 @@ class Order(NamedTuple):
 
 
 class Report(NamedTuple):
-    letter: bytes | None  # Rollouts, for the learner.
+    payload: bytes | None  # Rollouts, for the learner.
     messages: list[Any]  # For the supervisor.
     step: int  # The last one that is finished.
     heartbeat: int
@@ -62,9 +62,9 @@ def pack(contents: Any) -> bytes:
     return stream.getvalue()
 
 
-def unpack(parcel: bytes) -> Any:
+def unpack(pickled_job: bytes) -> Any:
     try:
-        return torch.load(io.BytesIO(parcel), weights_only=False)
+        return torch.load(io.BytesIO(pickled_job), weights_only=False)
     except ModuleNotFoundError as error:
         raise MisfitError(
             f"its node, {socket.gethostname()}, has no module {error.name!r}. Install that on "
