@@ -1,4 +1,4 @@
-"""Start states as a NumPy .npz archive, without pickles. docs/wrappers.md describes it."""
+"""Start states as a NumPy .npz archive, without pickles. docs/formats.md describes it."""
 
 import os
 import reprlib
