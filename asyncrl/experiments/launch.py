@@ -60,7 +60,7 @@ def launch(
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) else callbacks
     dispatcher = Dispatcher(callbacks, job, path, logger)
     if (mirror := settings.mirror) is not None:
-        store = Remote(mirror, mirror_options or {})
+        store = Remote(mirror, mirror_options or {}, job.forks)
         remote = Mirror(store, path, settings.keep_checkpoints, logger)
     folder, signals = RunFolder(path, remote, logger), Signals()
     hint = "To go on, pass resume=True."

@@ -242,3 +242,10 @@ def test_a_stores_errors_show_no_credential(tmp_path, store, caplog):
     train(tmp_path / "a", **options)
     assert "refused" in caplog.text
     assert SECRET not in caplog.text
+
+
+def test_a_mirror_without_a_whole_save_is_not_started_over(tmp_path, store):
+    train(tmp_path / "a", mirror=store.url)
+    (store.path / "200_finish/model.pt").write_bytes(b"")
+    with pytest.raises(ValueError, match=r"No checkpoint .* is whole"):
+        train(tmp_path / "b", mirror=store.url, resume=True)

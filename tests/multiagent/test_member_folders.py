@@ -199,3 +199,21 @@ def test_a_save_that_does_not_fit_changes_nothing(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps(newer))
     with pytest.raises(ValueError, match="upgrade asyncrl"):
         players.load(tmp_path)
+
+
+def test_a_members_replay_moves_through_the_mirror(tmp_path):
+    options = {"mirror": f"file://{tmp_path}/store", "resume": True}
+    train(tmp_path / "first", Independent(Meet(), small("dqn")), **options)
+    players = train(tmp_path / "second", Independent(Meet(), small("dqn")), steps=130, **options)
+    assert len(players.members["a"].replay_buffer) == 130
+
+
+def test_a_members_damaged_best_is_replaced(tmp_path):
+    def train_wages(**options):
+        players = Independent(Wages(), lambda _: Scribe())
+        train(tmp_path, players, Wages, global_step_hooks=[take_turns_at_being_good], **options)
+
+    train_wages(steps=40)
+    os.truncate(tmp_path / "members/a/best/model.pt", 50)
+    train_wages(steps=80, resume=True)
+    assert manifest(tmp_path / "members/a/best")["step"] == 80

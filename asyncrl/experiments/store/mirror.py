@@ -60,6 +60,11 @@ class Mirror:
             for name in damaged:
                 self._logger.warning("Skipping %s on the mirror: it is damaged.", name)
                 del listing.saves[name]
+            if damaged and _last_step(self._newest_local_saves()) < 0:
+                raise ValueError(
+                    f"No checkpoint on the mirror {self._remote.name} is whole. Restore one, or "
+                    "give another URL to start again."
+                )
             if fetched:
                 self._logger.info("Fetched %s from the mirror.", ", ".join(fetched))
         return bool(listing.saves)

@@ -21,7 +21,6 @@ from asyncrl.storage.saved_agent import MANIFEST
 _T = TypeVar("_T")
 SECONDS_TO_ANSWER = 20
 _TRIES = 3
-_FORKS = sys.platform == "linux"
 _SAVE = re.compile(r"(\d+)_(checkpoint|except|finish|best|successful)")
 
 
@@ -46,12 +45,18 @@ class _NoSuchBucketError(ValueError):
 
 
 class Remote:
-    """It connects at its first use, since the client of a store may start threads."""
+    """It connects at its first use, since the client of a store may start threads.
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    Args:
+        forks: Whether this process will fork workers.
+    """
+
+    def __init__(
+        self, url: str, options: Mapping[str, Any], forks: bool = sys.platform == "linux"
+    ) -> None:
         if HIDDEN in url:
             raise ValueError(f"The password in {url} was not saved; give the whole URL again.")
-        self._url, self._options = url, dict(options)
+        self._url, self._options, self._forks = url, dict(options), forks
         self._secrets = secrets_in([url, options])
         self.name: str = hide(url)
         self._fsspec = import_extra("fsspec", "s3")
@@ -80,23 +85,23 @@ class Remote:
         receiver, sender = multiprocessing.Pipe(duplex=False)
 
         def answer() -> None:
-            if _FORKS:
+            if self._forks:
                 exit_with_parent()
             with contextlib.suppress(OSError, KeyboardInterrupt):  # The caller has given up.
                 sender.send(self._attempt(action))
 
-        kind = multiprocessing.get_context("fork").Process if _FORKS else threading.Thread
+        kind = multiprocessing.get_context("fork").Process if self._forks else threading.Thread
         helper: Any = kind(target=answer, daemon=True)
         helper.start()
         try:
-            if _FORKS:
+            if self._forks:
                 sender.close()
             outcome = receiver.recv() if receiver.poll(seconds) else f"no answer in {seconds} s"
         except EOFError:
             outcome = "the process that read it was killed"
         finally:
             receiver.close()
-            if _FORKS:
+            if self._forks:
                 helper.kill()
                 helper.join()
         if isinstance(outcome, str):
