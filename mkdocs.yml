@@ -70,5 +70,6 @@ plugins:
             show_bases: false
             show_labels: false
             show_root_heading: true
+            show_root_full_path: false
             show_signature_annotations: true
             show_source: false

@@ -1,6 +1,7 @@
 """MkDocs hooks. They add the root's pages to the site, and write the reference from the code."""
 
 import contextlib
+import importlib
 import io
 import os
 import re
@@ -17,16 +18,23 @@ from pygments.formatters import HtmlFormatter
 
 import asyncrl
 from asyncrl.cli.main import main
-from asyncrl.config import RunConfig
+from asyncrl.config import RunConfig, ScriptFlags
 from asyncrl.config.run import FOR_WORKERS
 from asyncrl.config.settings import declared
 
 ROOT = Path(__file__).parents[1]
 ROOT_PAGES = {"index.md": "README.md", "CHANGELOG.md": "CHANGELOG.md"}
 WRAPPED_CELLS = "\n.rst-content table.docutils td { white-space: normal; }\n"
-# A class lists the members that it defines with a docstring. For these, it lists only the named.
+# A class lists the members that it defines with a docstring. These classes have methods that are
+# only for the trainer, or inherit some that are for users, so they list only those named.
 MEMBERS = {
-    "asyncrl.config.RunConfig": [],
+    "asyncrl.agents.Agent": "act observe get_statistics deterministic eval_mode save load",
+    "asyncrl.agents.A3C": "backend loss",
+    "asyncrl.agents.ACER": "backend",
+    "asyncrl.agents.DQN": "backend optim_t pretrain setup_actor_learner_training",
+    "asyncrl.agents.IMPALA": "backend",
+    "asyncrl.agents.async_q.AsyncQ": "backend epsilon final_epsilon",
+    "asyncrl.config.RunConfig": "",
 }
 
 
@@ -64,24 +72,31 @@ def package_page(package: ModuleType) -> str:
     names = [(path, x) for path, x in exports(package) if not isinstance(x, ModuleType)]
     modules = [x for _, x in exports(package) if isinstance(x, ModuleType) and x not in packages()]
     entries = [entry(path, value) for path, value in names]
-    for path, value in (export for module in modules for export in exports(module)):
-        twin = next((other for other, x in names if x is value), None)
-        entries.append(stub(path, f"The same as `{twin}`.") if twin else entry(path, value))
+    for module in modules:
+        for path, value in exports(module):
+            twin = next((other for other, x in names if x is value), None)
+            entries.append(stub(path, f"The same as `{twin}`.") if twin else entry(path, value))
     return "\n\n".join([f"# {package.__name__}", package.__doc__, *entries])
 
 
 def entry(path: str, value: Any) -> str:
     if getattr(value, "__module__", "").startswith("gymnasium."):
         return stub(path, f"Gymnasium's own `gymnasium.wrappers.{value.__name__}`.")
-    options = f"heading: {path.removeprefix('asyncrl.')}, toc_label: {path.split('.', 2)[-1]}"
+    options = f"heading: {short(path)}, toc_label: {short(path)}"
+    if value in (RunConfig, ScriptFlags):  # Their fields are on the page of settings.
+        options += ", merge_init_into_class: false"
     if path in MEMBERS:
-        options += f", inherited_members: true, members: {MEMBERS[path] or 'false'}"
+        options += f", inherited_members: true, members: {MEMBERS[path].split() or 'false'}"
     return f"::: {path}\n    options: {{{options}}}"
 
 
 def stub(path: str, text: str) -> str:
-    label = path.split(".", 2)[-1]
-    return f"## {path.removeprefix('asyncrl.')} {{#{path} data-toc-label='{label}'}}\n\n{text}"
+    return f"## {short(path)} {{#{path}}}\n\n{text}"
+
+
+def short(path: str) -> str:
+    """The name within its package."""
+    return path.split(".", 2)[-1]
 
 
 def flags_page() -> str:
@@ -123,6 +138,25 @@ class Docstrings(griffe.Extension):
         if obj.docstring:
             text = re.sub(r"^    \w+(,\s+\w+)+:", joined, obj.docstring.value, flags=re.M)
             obj.docstring.value = escaped(re.sub(r"Example:\n((?:    .*\n?)+)", fenced, text))
+
+
+class Constants(griffe.Extension):
+    """Shows a default's value in place of the private constant that holds it."""
+
+    def on_function_instance(self, *, func: griffe.Function, **_: Any) -> None:
+        for parameter in func.parameters:
+            parameter.default = resolved(parameter.default, func.module)
+
+    def on_attribute_instance(self, *, attr: griffe.Attribute, **_: Any) -> None:
+        if attr.name == "ALGORITHMS":
+            attr.value = repr(asyncrl.presets.ALGORITHMS)
+        attr.value = resolved(attr.value, attr.module)
+
+
+def resolved(value: Any, module: griffe.Module) -> Any:
+    if isinstance(value, griffe.ExprName) and re.fullmatch(r"_[A-Z_]+", value.name):
+        return repr(getattr(importlib.import_module(module.path), value.name))
+    return value
 
 
 def joined(names: re.Match[str]) -> str:

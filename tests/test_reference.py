@@ -63,3 +63,8 @@ def test_the_manual_imports_only_public_names():
     used = {f"{module}.{x}" for module, names in imports for x in re.findall(r"\w+", names)}
     assert used
     assert used - PUBLIC.keys() == set()
+
+
+def test_the_members_that_are_listed_by_name_exist_and_have_docstrings():
+    named = [(NAMES[path], x) for path, names in manual.MEMBERS.items() for x in names.split()]
+    assert [(owner, name) for owner, name in named if not getattr(owner, name).__doc__] == []

@@ -176,14 +176,20 @@ class AsyncQ(RolloutAgent):
 
 
 class OneStepQ(AsyncQ):
-    """The target is r + gamma max_a Q_target(s', a) (Algorithm 1)."""
+    """One-step Q-learning (Mnih et al. 2016, Algorithm 1). `AsyncQ` has the arguments.
+
+    The target is r + gamma max_a Q_target(s', a).
+    """
 
     def _targets(self, rollout: Window) -> list[float]:
         return self._one_step_targets(rollout.rewards, self._target_max(rollout, first=1))
 
 
 class NStepQ(AsyncQ):
-    """The target is the rollout's remaining rewards, then max_a Q_target (Algorithm S2)."""
+    """n-step Q-learning (Mnih et al. 2016, Algorithm S2). `AsyncQ` has the arguments.
+
+    The target is the rollout's remaining rewards, then max_a Q_target.
+    """
 
     def _targets(self, rollout: Window) -> list[float]:
         last = self._target_max(rollout, first=len(rollout.rewards))
@@ -195,7 +201,10 @@ class NStepQ(AsyncQ):
 
 
 class OneStepSarsa(AsyncQ):
-    """The target is r + gamma Q_target(s', a'), where a' is the action taken next."""
+    """One-step Sarsa (Mnih et al. 2016). `AsyncQ` has the arguments.
+
+    The target is r + gamma Q_target(s', a'), where a' is the action taken next.
+    """
 
     def _targets(self, rollout: Window) -> list[float]:
         pairs = zip(self._target_q(rollout, first=1), self._actions[1:], strict=True)

@@ -14,6 +14,7 @@ class Run:
 
     Attributes:
         agent: The caller's agent, which holds the weights as they are trained.
+        outdir, logger: The run's folder and its logger.
         evaluates: Whether the run has evaluations.
         step, episodes, elapsed: The run's totals, over all resumes.
         saved: This callback's own. The tensors and plain values that it puts here are in
@@ -35,7 +36,12 @@ class Run:
 
 
 class EpisodeStart(NamedTuple):
-    """`info` has the numbers in what the env's `reset` returned."""
+    """A training env was reset for a new game.
+
+    Attributes:
+        step, worker: The global step, and the index of the worker that plays the env.
+        info: The numbers in the `info` that `reset` returned.
+    """
 
     step: int
     worker: int
@@ -43,7 +49,13 @@ class EpisodeStart(NamedTuple):
 
 
 class Episode(NamedTuple):
-    """A row of episodes.csv, the env's verdict if it gave one, and its last `info`'s numbers."""
+    """A training game that has ended.
+
+    Attributes:
+        step, elapsed, worker, score, length: Its row of episodes.csv.
+        success: The env's `info["is_success"]` or `info["success"]`. None if it gave neither.
+        info: The numbers in the game's last `info`.
+    """
 
     step: int
     elapsed: float
@@ -55,7 +67,15 @@ class Episode(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """`stats` is as from `eval_performance`. `info` has the means over the games' last `info`."""
+    """An evaluation that has its row in scores.txt.
+
+    Attributes:
+        step, elapsed: When the weights were frozen, in steps and in seconds of training.
+        mean: The games' mean score.
+        is_best: Whether that is the run's highest so far.
+        stats: What `experiments.eval_performance` returns.
+        info: For each number in the games' last `info`, its mean.
+    """
 
     step: int
     elapsed: float

@@ -26,7 +26,10 @@ FOR_WORKERS = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """The settings of a run. Each checkpoint records them, under these names."""
+    """The settings of a run. Each checkpoint records them, under these names.
+
+    They are keywords of `train_agent_async`, whose `help` describes each.
+    """
 
     steps: int = setting(80_000_000, "the step to end at, such as 1e6")
     step_offset: int = setting(0, "the steps that were already taken", 0, flag=None)

@@ -8,14 +8,22 @@ from asyncrl.checks import whole_number
 
 
 class StepHook(abc.ABC):
-    """Called after each global step, in the worker that took it."""
+    """Called as `hook(env, agent, step)` after each global step, in the worker that took it.
+
+    Any callable with these arguments will do.
+    """
 
     @abc.abstractmethod
     def __call__(self, env: Any, agent: Any, step: int) -> None: ...
 
 
 class EvaluationHook(abc.ABC):
-    """Called by keyword after each evaluation, in the worker that played it."""
+    """Called after each evaluation, in the worker that played it.
+
+    Any callable will do that takes the keywords `env`, `agent`, `evaluator`, `step`, `eval_stats`,
+    `agent_stats` and `env_stats`. `agent` is the worker's training agent, and `evaluator` the
+    frozen copy that played.
+    """
 
     @abc.abstractmethod
     def __call__(

@@ -14,7 +14,10 @@ OBSERVATION, LAST_ACTIONS = "observation", "last_actions"
 
 
 class PlayerSpaces(NamedTuple):
-    """A player's spaces, as its agent sees them. `presets.make_agent` takes this for an env."""
+    """A `player`, with its `observation_space` and `action_space` as its agent sees them.
+
+    `presets.make_agent` takes this in place of an env.
+    """
 
     player: Hashable
     observation_space: gym.Space[Any]

@@ -50,6 +50,7 @@ _RECIPES = {
     "impala": _Recipe(IMPALA, "A3C", NetworkBuilder.actor_critic, _A3C, _IMPALA_FOR_BOX),
 }
 ALGORITHMS = tuple(_RECIPES)
+"""The names that `make_agent`, `Learner` and the command take."""
 _REPLAY_STEPS = 50_000
 
 

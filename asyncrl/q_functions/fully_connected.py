@@ -66,7 +66,7 @@ class FCStateQFunctionWithDiscreteAction(Layered):
 
 
 class DistributionalFCStateQFunctionWithDiscreteAction(Layered):
-    """The same, to each action's distribution over `n_atoms` returns."""
+    """Dense layers from an observation to each action's distribution over `n_atoms` returns."""
 
     def __init__(
         self,

@@ -18,15 +18,24 @@ Draw = Callable[[Store, int, Ints | None], Ints]
 
 
 class Transitions(NamedTuple):
-    """A batch of B. Observations are batched field by field."""
+    """A batch of B transitions, as `ReplayBuffer.sample` returns it.
+
+    Attributes:
+        states, next_states: Observations, batched field by field.
+        actions: [B, ...], taken in `states`.
+        rewards: [B, num_steps], with zeros past each transition's length.
+        lengths: [B], the steps between the state and the next state.
+        terminal: [B], whether the episode terminated within those steps.
+        weights: [B], for importance sampling. In a uniform buffer they are ones.
+    """
 
     states: Any
     actions: NDArray[Any]
-    rewards: Floats  # [B, num_steps], with zeros past each one's length
-    lengths: NDArray[np.int32]  # How many steps lie between the state and the next state.
+    rewards: Floats
+    lengths: NDArray[np.int32]
     next_states: Any
     terminal: NDArray[np.bool_]
-    weights: Floats  # For importance sampling; ones in a uniform buffer.
+    weights: Floats
 
 
 class Sample(Transitions):

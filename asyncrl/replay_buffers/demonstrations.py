@@ -105,6 +105,7 @@ class Demonstrations:
                 )
 
     def save(self, filename: PathLike) -> None:
+        """Write the episodes to one .npz file."""
         path = Path(filename).expanduser().absolute()
         check_writable(path.parent)
         replace_files(path.parent, {path.name: encode_episodes(self._episodes, _KIND, FORMAT)})
