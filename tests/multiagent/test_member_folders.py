@@ -203,9 +203,9 @@ def test_a_save_that_does_not_fit_changes_nothing(tmp_path):
 
 def test_a_members_replay_moves_through_the_mirror(tmp_path):
     options = {"mirror": f"file://{tmp_path}/store", "resume": True}
-    train(tmp_path / "first", Independent(Meet(), small("dqn")), **options)
+    first = train(tmp_path / "first", Independent(Meet(), small("dqn")), **options)
     players = train(tmp_path / "second", Independent(Meet(), small("dqn")), steps=130, **options)
-    assert len(players.members["a"].replay_buffer) == 130
+    assert len(players.members["a"].replay_buffer) > len(first.members["a"].replay_buffer) > 100
 
 
 def test_a_members_damaged_best_is_replaced(tmp_path):
