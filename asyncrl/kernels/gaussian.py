@@ -27,7 +27,7 @@ def gaussian_action(outputs: Floats, t: int, noise: Floats, constants: Floats) -
 @kernel
 def gaussian_gradient(
     outputs: Floats,
-    noise: Floats,
+    actions: Floats,
     constants: Floats,
     advantages: Floats,
     weights: tuple[float, float, float],
@@ -37,21 +37,23 @@ def gaussian_gradient(
     """Differentiate `actor_critic_loss`, and return the mean entropy.
 
     Args:
-        noise: [T, D], what `gaussian_action` was given.
+        actions: [T, D].
         weights: of the policy, entropy and value terms.
         output_grads, value_grads: [>= T, C], filled, with zeros in the padding.
     """
     policy_weight, entropy_weight, value_weight = weights
-    (steps, size), total_entropy = noise.shape, 0.0
+    (steps, size), total_entropy = actions.shape, 0.0
     for t in range(steps):
         output_grads[t], value_grads[t] = 0, 0
         value_grads[t, 0] = -value_weight * advantages[t]
         for d in range(size):
-            _, unit, bounded, floor = constants[:, d]
+            centre, unit, bounded, floor = constants[:, d]
             variance, push = _softplus(outputs[t, size + d]) + floor, policy_weight * advantages[t]
-            slope = 1 - bounded * math.tanh(outputs[t, d]) ** 2
-            output_grads[t, d] = -push * slope * noise[t, d] / math.sqrt(variance)
-            variance_grad = -(push * (noise[t, d] ** 2 - 1) + entropy_weight) / (2 * variance)
+            mean = math.tanh(outputs[t, d]) if bounded else outputs[t, d]
+            noise = ((actions[t, d] - centre) / unit - mean) / math.sqrt(variance)
+            slope = 1 - mean**2 if bounded else 1.0
+            output_grads[t, d] = -push * slope * noise / math.sqrt(variance)
+            variance_grad = -(push * (noise**2 - 1) + entropy_weight) / (2 * variance)
             output_grads[t, size + d] = variance_grad / (1 + math.exp(-outputs[t, size + d]))
             total_entropy += 0.5 * math.log(2 * math.pi * math.e * variance) + math.log(unit)
     return total_entropy / steps

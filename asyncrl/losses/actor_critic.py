@@ -114,8 +114,8 @@ class ActorCriticLoss(Loss):
             taken = np.array([self.actions, self.advantages], np.float32)
             entropy = actor_critic_gradient(policy, tables.widths[0], taken, weights, *tables.grads)
         else:
-            noise, _ = tables.standardized(self.actions)
-            known = noise, tables.constants, np.array(self.advantages, np.float32), weights
+            actions = np.array(self.actions, np.float32).reshape(steps, tables.constants.shape[1])
+            known = actions, tables.constants, np.array(self.advantages, np.float32), weights
             entropy = gaussian_gradient(policy, *known, *tables.grads)
         if self.value_errors is not None:
             tables.grads[1][:steps, 0] = np.multiply(self.value_errors, -self.weights.value)

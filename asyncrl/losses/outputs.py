@@ -47,20 +47,15 @@ class Tables:
     @np.errstate(all="ignore")  # What is not finite shows in the gradient's norm.
     def log_probs(self, actions: NDArray[Any]) -> Floats:
         """[T], of the first T rows' actions."""
-        if self.heads[0] == GAUSSIAN:
-            noise, deviation = self.standardized(actions)
-            scale = deviation * self.constants[1]
-            return -0.5 * (noise**2 + np.log(2 * np.pi * scale**2)).sum(1)
-        logits = self.values[0][: len(actions), : self.widths[0]]
-        return logits[np.arange(len(actions)), actions] - np.logaddexp.reduce(logits, axis=1)
-
-    def standardized(self, actions: Floats) -> tuple[Floats, Floats]:
-        """[T, D] each: the noise that gave these actions, and the deviation in the head's units."""
-        (centre, unit, bounded, floor), (steps, size) = self.constants, actions.shape
-        mean, raw = self.values[0][:steps, :size], self.values[0][:steps, size : 2 * size]
-        offset = (actions - centre) / unit - np.where(bounded, np.tanh(mean), mean)
-        deviation = np.sqrt(np.logaddexp(0, raw) + floor)
-        return offset / deviation, deviation
+        steps, width = len(actions), self.widths[0]
+        outputs = self.values[0][:steps, :width]
+        if self.heads[0] == SOFTMAX:
+            return outputs[np.arange(steps), actions] - np.logaddexp.reduce(outputs, axis=1)
+        centre, unit, bounded, floor = self.constants
+        mean, raw = outputs[:, : width // 2], outputs[:, width // 2 :]
+        mean = centre + unit * np.where(bounded, np.tanh(mean), mean)
+        variance = (np.logaddexp(0, raw) + floor) * unit**2
+        return -0.5 * ((actions - mean) ** 2 / variance + np.log(2 * np.pi * variance)).sum(1)
 
 
 def log_probs_of(policy: Any, actions: NDArray[Any], rows: int, device: torch.device) -> Tensor:

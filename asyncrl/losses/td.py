@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import huber_loss
 
-from asyncrl.kernels.dqn import dqn_gradient
+from asyncrl.kernels.td import td_gradient
 from asyncrl.kernels.jit import Floats
 from asyncrl.losses.loss import Loss, LossStatistics
 from asyncrl.losses.outputs import PLAIN, Outputs, Tables
@@ -156,12 +156,12 @@ class TdLoss(Loss):
             target, chooser = batch.ahead[0].arrays[0], batch.ahead[1].arrays[0]
         if batch.next_legal is not None:
             chooser = np.where(batch.next_legal, chooser, np.float32(-np.inf))
-        return dqn_gradient((q, target, chooser), width, batch[:4], self.clip_delta, grads)
+        return td_gradient((q, target, chooser), width, batch[:4], self.clip_delta, grads)
 
     @staticmethod
     def warm_up() -> None:
         row = np.zeros((1, 1), np.float32)
-        dqn_gradient((row, row, row), 1, (np.zeros(1, np.int64), row[0], row[0], row[0]), True, row)
+        td_gradient((row, row, row), 1, (np.zeros(1, np.int64), row[0], row[0], row[0]), True, row)
 
 
 def _statistics(td_errors: Floats, loss: float, mean_q: float, error: float) -> LossStatistics:

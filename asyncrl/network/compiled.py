@@ -179,7 +179,7 @@ class CompiledNetwork(Network):
         return statistics
 
     def _backward(self, rows: int, accumulate: bool) -> float:
-        norm = kernels.backward(self._model.layers, rows)
+        norm = self._model.backward(rows)
         if not (accumulate or self._accumulated):
             return norm
         if not self._accumulated:
@@ -197,9 +197,7 @@ class CompiledNetwork(Network):
         elif self._accumulated:
             self._step_by(self._total, self._next_rule(norm, max_grad_norm, l2))
         else:
-            rule = self._next_rule(norm, max_grad_norm, l2)
-            kernels.step(model.layers, rows, rule, model.shared, self._squares, self._means)
-            model.local_is_fresh = True
+            model.descend(rows, self._next_rule(norm, max_grad_norm, l2), self._squares, self._means)
 
     def _inputs_are_finite(self) -> bool:
         return kernels.observations_are_finite(self._model.layers, self._model.steps)

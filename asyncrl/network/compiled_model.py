@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numba
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
@@ -11,7 +12,7 @@ from asyncrl.kernels import network as kernels
 from asyncrl.kernels.jit import Floats
 from asyncrl.kernels.layer import LSTM
 from asyncrl.kernels.linalg import new_matrix
-from asyncrl.kernels.optimizer import follow
+from asyncrl.kernels.optimizer import Rule, follow
 from asyncrl.losses.outputs import GAUSSIAN, PLAIN, SOFTMAX, Tables
 from asyncrl.memory.flat import CannotMoveError, Moves, place
 from asyncrl.network.plan import LayerPlan, NotCompilableError, Plan
@@ -44,8 +45,10 @@ class CompiledModel:
         tables: The outputs of those steps, and gradients for the caller to fill before an update.
         layers: The kernels' own record.
         shared, local: The flat weights, and the copy that the kernels read.
-        local_is_fresh: Whether the last write to `shared` went to `local` too.
     """
+
+    _backward: Any = None
+    _step: Any = None
 
     def __init__(
         self, plan: Plan, capacity: int, moves: Moves = Moves.TO_SHARED, in_place: bool = False
@@ -58,7 +61,7 @@ class CompiledModel:
         self._tensors, self._buffers = [*plan.slots, *buffers], buffers
         self.shared = self.place(list(plan.slots), moves)
         self.local = self.shared if in_place else new_matrix(1, plan.size)[0]
-        self.local_is_fresh, self._edits_at_start = False, 0
+        self._local_is_fresh, self._edits_at_start = False, 0
         self._constants: list[bytes] | None = None
         self._shape: tuple[int, ...] | None = None
         self._lstms: list[tuple[int, Floats, Floats, Floats]] = []
@@ -77,14 +80,17 @@ class CompiledModel:
 
     def forward(self, features: Any) -> None:
         """Record one observation."""
-        array, t = _as_input(features), self.steps
+        array, t = features, self.steps
         if t == self.capacity:
             raise RuntimeError(f"The rollout is full at {t} steps; call observe after each act.")
-        if array.shape != self._shape or array.dtype != self._seen.dtype:
-            self._build(array.shape, array.dtype)
+        is_array = type(array) is np.ndarray and array.flags.carray
+        if not (is_array and array.shape == self._shape and array.dtype == self._seen.dtype):
+            array = _as_input(features)
+            if array.shape != self._shape or array.dtype != self._seen.dtype:
+                self._build(array.shape, array.dtype)
         if t == 0:
             self._start_rollout(array.shape)
-        kernels.forward(self.layers, array.reshape(self._seen.shape), self._seen, t)
+        self._forward(self.layers, array.reshape(self._seen.shape), self._seen, t)
         self.steps = t + 1
 
     def forward_batch(self, features: Any) -> None:
@@ -97,14 +103,28 @@ class CompiledModel:
         kernels.forward_batch(self.layers, batch, self._seen)
         self.steps = self.capacity
 
+    def backward(self, rows: int) -> float:
+        """Propagate `tables.grads`, and return the norm of the weights' gradient."""
+        if self._backward is None:
+            self._backward = entry_point(kernels.backward, self.layers, rows)
+        return self._backward(self.layers, rows)
+
+    def descend(self, rows: int, rule: Rule, squares: Floats, means: Floats) -> None:
+        """Step the shared weights by the gradient from `backward`."""
+        arguments = self.layers, rows, rule, self.shared, squares, means
+        if self._step is None:
+            self._step = entry_point(kernels.step, *arguments)
+        self._step(*arguments)
+        self._local_is_fresh = True
+
     def follow(self, leader: "CompiledModel", keep: float) -> None:
         """Shared weights = keep * themselves + (1 - keep) * the leader's."""
         if keep:
-            weights = leader.local if leader.local_is_fresh else leader.shared
+            weights = leader.local if leader._local_is_fresh else leader.shared
             follow(self.shared, self.local, weights, float(keep))
         else:
             self.shared[:] = leader.shared
-        self.local_is_fresh = bool(keep)
+        self._local_is_fresh = bool(keep)
 
     def place(self, tensors: Any, moves: Moves) -> Floats:
         """Move tensors that are shaped like the parameters into a buffer like `shared`."""
@@ -119,10 +139,10 @@ class CompiledModel:
 
     def _start_rollout(self, shape: tuple[int, ...]) -> None:
         edits = self.edits()
-        is_stale = not self.local_is_fresh or edits != self._edits_at_start
+        is_stale = not self._local_is_fresh or edits != self._edits_at_start
         if is_stale and self.local is not self.shared:
             self.local[:] = self.shared
-        self.local_is_fresh, self._edits_at_start = False, edits
+        self._local_is_fresh, self._edits_at_start = False, edits
         constants = [buffer.numpy().tobytes() for buffer in self._buffers]
         if constants != self._constants:
             self._constants = constants
@@ -154,6 +174,7 @@ class CompiledModel:
                 self._lstms.append((layer.channels, nodes, inputs, cells))
         self.tables.values = [tables[output.layer - 1][0] for output in self.plan.outputs]
         self.tables.grads = [tables[output.layer - 1][1] for output in self.plan.outputs]
+        self._forward = entry_point(kernels.forward, self.layers, self._seen, self._seen, 0)
         self._shape = shape
 
     def _normalization(self) -> tuple[Floats, Floats, float]:
@@ -182,6 +203,14 @@ class CompiledModel:
         )
 
 
+def entry_point(kernel: Any, *example: Any) -> Any:
+    """The kernel for arguments of exactly these types, which it does not check.
+
+    Numba's own look-up of a record's type takes as long as a small network's whole pass.
+    """
+    return kernel.compile(tuple(map(numba.typeof, example)))
+
+
 def _empty_tables(plan: Plan) -> Tables:
     widths = [plan.layer(output).channels for output in plan.outputs]
     heads = tuple(_HEADS.get(type(output.head), PLAIN) for output in plan.outputs)
@@ -198,7 +227,7 @@ def _empty_tables(plan: Plan) -> Tables:
 def _as_input(features: Any) -> NDArray[Any]:
     array = np.asarray(features)
     array = np.asarray(array, None if array.dtype == np.uint8 else np.float32, order="C")
-    return array if array.flags.writeable else array.copy()  # Numba would compile again for it.
+    return array if array.flags.carray else array.copy()  # The kernels take no other kind.
 
 
 def _as_matrix(constants: Floats, shape: tuple[int, ...], matrix_shape: tuple[int, ...]) -> Floats:

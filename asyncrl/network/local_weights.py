@@ -135,8 +135,8 @@ class LocalWeights:
                     continue
                 count = increment(optimizer.state[shared]["step"].numpy().reshape(1))
                 averages = rules.moving_averages(optimizer, shared)
-                tensors = grads[shared], shared, *averages, self._local[shared]
-                rows = [tensor.detach().view(1, -1).numpy() for tensor in tensors]
+                tensors = grads[shared], shared.detach(), *averages, self._local[shared].detach()
+                rows = [tensor.view(1, -1).numpy() for tensor in tensors]
                 step_matrix(rules.make_rule(optimizer, group, count, scale), *rows)
                 stepped += 1
         self._local_is_fresh = stepped == len(self._local)

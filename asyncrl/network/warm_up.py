@@ -31,8 +31,8 @@ def warm_up(is_compiled: bool, batched: bool, synchronous: bool) -> None:
             model.forward_batch(np.ones((1, 1), dtype))
         model.begin()
         model.forward(np.ones(1, dtype))
-    kernels.backward(model.layers, 1)
-    kernels.step(model.layers, 1, rule, model.shared, model.shared.copy(), model.shared.copy())
+    model.backward(1)
+    model.descend(1, rule, model.shared.copy(), model.shared.copy())
     model.follow(model, 0.5)
     if synchronous:
         kernels.add_gradient(model.layers, 1, model.shared)

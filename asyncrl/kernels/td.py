@@ -1,4 +1,4 @@
-"""The gradient of `losses.dqn.dqn_losses` for a plain table of Q values, in closed form."""
+"""The gradient of `losses.td.td_losses` for a plain table of Q values, in closed form."""
 
 import numpy as np
 
@@ -6,10 +6,10 @@ from asyncrl.kernels.jit import Floats, Ints, kernel
 
 
 @kernel
-def dqn_gradient(
+def td_gradient(
     tables: tuple[Floats, Floats, Floats],
     n_actions: int,
-    lesson: tuple[Ints, Floats, Floats, Floats],
+    batch: tuple[Ints, Floats, Floats, Floats],
     clip_delta: bool,
     grads: Floats,
 ) -> tuple[Floats, float, float, float]:
@@ -17,7 +17,7 @@ def dqn_gradient(
 
     `tables` are the values of the model, the target and the chooser, each [B, padded actions].
     """
-    (values, targets, choosers), (actions, returns, discounts, weights) = tables, lesson
+    (values, targets, choosers), (actions, returns, discounts, weights) = tables, batch
     errors, loss, q_sum, error_sum = np.empty(len(actions), np.float32), 0.0, 0.0, 0.0
     for b in range(len(actions)):
         if not 0 <= actions[b] < n_actions:
