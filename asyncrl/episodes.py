@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import inspect
 import logging
 import operator
 import traceback
@@ -35,14 +34,6 @@ class Game(NamedTuple):
 def game_goes_on(info: Mapping[str, Any]) -> bool:
     """Whether this step ended only one life of a longer game."""
     return bool(info.get("life_lost"))
-
-
-def info_optional(method: Callable[..., Any]) -> Callable[..., Any]:
-    """An `act` or `observe` that takes `info` last, even if it was written for PFRL without."""
-    parameters = inspect.signature(method).parameters.values()
-    if any(x.name == "info" or x.kind is x.VAR_POSITIONAL for x in parameters):
-        return method
-    return lambda *args: method(*args[:-1])
 
 
 def env_attribute(env: Any, name: str) -> Any:

@@ -1,20 +1,23 @@
-"""Ape-X: actors send their steps with first priorities, and a learner takes them in."""
+"""DQN as actors and a learner. Across machines, actors send steps with first priorities (Ape-X)."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
+import gymnasium as gym
 import numpy as np
 import torch
 
+from asyncrl.agents.actor_learner import LearnerPlan
+from asyncrl.agents.dqn_handles import Flag, Handle, Hook, update_hooks
 from asyncrl.agents.history import following
+from asyncrl.agents.replay_agent import ReplayAgent
+from asyncrl.checks import MAX_WORKERS, whole_number
 from asyncrl.masks import KEY, Legal, best_legal, legal_next
+from asyncrl.replay_buffers import PrioritizedReplayBuffer, ReplayBuffer
 from asyncrl.replay_buffers.episode import EpisodeWriter
 from asyncrl.replay_buffers.rollout import Outbox, Rollout
 from asyncrl.trees import copied
-
-if TYPE_CHECKING:
-    from asyncrl.agents.replay_agent import ReplayAgent
 
 _STEPS = 32
 
@@ -59,38 +62,88 @@ class StepSender:
         self._outbox.send(Rollout(steps, env, reset, trail.version, infos=kept))
 
 
-def send_step(
-    agent: "ReplayAgent", obs: Any, reward: float, done: bool, reset: bool, info: Any
-) -> None:
-    assert agent._sender and agent._last
-    (state, action), sender, last_value = agent._last, agent._sender, 0.0
-    if sender.end_step(agent.env_index, action, reward, obs, info) or done or reset:
-        if sender.is_rating and not done:
-            after = following(state, obs, agent._window) if agent.recurrent else obs
-            value = agent._player_at(after).last_output()
-            last_value = taken_and_best(value, action, legal_next(info))[1]
-        sender.send(agent.env_index, done, reset, agent.gamma, last_value)
-    if done or reset:
-        agent.explorer._end_episode()
+class ApeXAgent(ReplayAgent):
+    can_act_remotely = True
+    _of_one_process = (*ReplayAgent._of_one_process, "_sender")
+    _sender: StepSender | None = None  # Set in an actor on another machine.
 
+    def setup_actor_learner_training(
+        self,
+        n_actors: int,
+        *,
+        n_updates: int | None = None,
+        actor_update_interval: int = 8,
+        step_hooks: Sequence[Hook] = (),
+        optimizer_step_hooks: Sequence[Hook] = (),
+    ) -> tuple[Callable[[int], Self], Handle, Handle, Flag]:
+        """PFRL's way to prepare a run. `train_agent_async(agent=...)` needs none of it.
 
-def absorb(agent: "ReplayAgent", rollout: Rollout) -> None:
-    """Take the steps in as if they were played here."""
-    steps, buffer, agent.env_index = rollout.steps, agent.replay_buffer, rollout.env
-    if not rollout.goes_on:
-        agent._histories.end((True, rollout.env))
-        agent._experience.abandon(buffer, rollout.env)
-    obs, last = steps.observation(0), len(steps) - 1
-    for t, (action, reward) in enumerate(zip(steps.actions, steps.rewards.tolist(), strict=True)):
-        state = agent._histories.add((True, rollout.env), obs) if agent.recurrent else obs
-        agent._last, obs = (state, action), steps.observation(t + 1)
-        info = rollout.infos[t] if rollout.infos else {}
-        info = info if steps.legal is None else {**info, KEY: steps.legal[t + 1]}
-        buffer._next_error = steps.behaviour.item(t) if len(steps.behaviour) else None
-        agent.observe(
-            obs, reward, steps.terminated and t == last, rollout.reset and t == last, info
+        Args:
+            n_actors: The `processes` of the run. Each explores by its share of the steps.
+            n_updates: End the run after this many.
+            actor_update_interval: Actors read the weights at least every so many updates.
+            step_hooks, optimizer_step_hooks: Called in this process after update i, as
+                (None, agent, i * update_interval) and (None, agent, i). The learner waits.
+
+        Returns:
+            `make_agent`, the learner, the poller and `exception_event`. Pass the learner's
+            `stop_event` too.
+        """
+        self.learner_plan = LearnerPlan(
+            max_updates=None if n_updates is None else whole_number("n_updates", n_updates),
+            actor_update_interval=whole_number("actor_update_interval", actor_update_interval),
+            n_actors=whole_number("n_actors", n_actors, 1, MAX_WORKERS),
+            hooks=update_hooks(step_hooks, optimizer_step_hooks),
         )
-    buffer._set_first_priorities()
+        return lambda index: self, Handle(), Handle(), Flag()
+
+    def make_remote_actor(self) -> Self:
+        twin, buffer = super().make_remote_actor(), self.replay_buffer
+        kind = (
+            PrioritizedReplayBuffer if isinstance(buffer, PrioritizedReplayBuffer) else ReplayBuffer
+        )
+        twin.replay_buffer = kind(1, num_steps=buffer.num_steps)
+        twin.demonstrations = twin.imitation = None
+        return twin
+
+    def send_rollouts(self, outbox: Outbox, action_space: gym.Space[Any]) -> None:
+        self.keep_actions_within(action_space)
+        buffer = self.replay_buffer
+        is_rating = isinstance(buffer, PrioritizedReplayBuffer)
+        self._sender = StepSender(outbox, buffer.num_steps, is_rating, self.hindsight is not None)
+
+    def _send_step(self, obs: Any, reward: float, done: bool, reset: bool, info: Any) -> None:
+        assert self._sender and self._last
+        (state, action), sender, last_value = self._last, self._sender, 0.0
+        if sender.end_step(self.env_index, action, reward, obs, info) or done or reset:
+            if sender.is_rating and not done:
+                after = following(state, obs, self._window) if self.recurrent else obs
+                value = self._player_at(after).last_output()
+                last_value = taken_and_best(value, action, legal_next(info))[1]
+            sender.send(self.env_index, done, reset, self.gamma, last_value)
+        if done or reset:
+            self.explorer._end_episode()
+
+    def absorb_rollout(self, rollout: Rollout) -> int:
+        """Take the steps in as if they were played here."""
+        steps, buffer, self.env_index = rollout.steps, self.replay_buffer, rollout.env
+        if not rollout.goes_on:
+            self._histories.end((True, rollout.env))
+            self._experience.abandon(buffer, rollout.env)
+        obs, last = steps.observation(0), len(steps) - 1
+        for t, (action, reward) in enumerate(
+            zip(steps.actions, steps.rewards.tolist(), strict=True)
+        ):
+            state = self._histories.add((True, rollout.env), obs) if self.recurrent else obs
+            self._last, obs = (state, action), steps.observation(t + 1)
+            info = rollout.infos[t] if rollout.infos else {}
+            info = info if steps.legal is None else {**info, KEY: steps.legal[t + 1]}
+            buffer._next_error = steps.behaviour.item(t) if len(steps.behaviour) else None
+            self.observe(
+                obs, reward, steps.terminated and t == last, rollout.reset and t == last, info
+            )
+        buffer._set_first_priorities()
+        return 0  # The updates that the steps call for follow.
 
 
 def taken_and_best(action_value: Any, action: Any, legal: Legal) -> tuple[float, float]:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from asyncrl.agents.ape_x import send_step, taken_and_best
+from asyncrl.agents.ape_x import ApeXAgent, taken_and_best
+from asyncrl.agents.dqn_parts import checked, checked_buffer, checked_demonstrations
 from asyncrl.agents.dqn_progress import DUE, STEPS, UPDATES
 from asyncrl.agents.experience import Move
 from asyncrl.agents.history import choose_window, following
 from asyncrl.agents.imitation import Imitation
-from asyncrl.agents.replay_agent import ReplayAgent
 from asyncrl.checks import nearest_count, one_of, real_number, whole_number
 from asyncrl.explorers import AdditiveOU, Explorer, Greedy, ParameterNoise
 from asyncrl.explorers.epsilon_greedy import EpsilonGreedy
@@ -43,7 +43,7 @@ _BLIND = {kind.select_action for kind in (EpsilonGreedy, Greedy, AdditiveOU)}
 
 
 @typed
-class DQN(ReplayAgent):
+class DQN(ApeXAgent):
     """Act with an explorer, store each step, and learn from batches of stored steps.
 
     The parts choose the variant. The model's head makes it dueling, distributional (C51) or
@@ -123,8 +123,10 @@ class DQN(ReplayAgent):
         self.clip_delta = bool(clip_delta)
         self.double = self.double if double is None else bool(double)
         self._window = choose_window(q_function, recurrent, episodic_update_len)
-        self._take_aids(hindsight, demonstrations, imitation)
-        self._take_replay(replay_buffer, explorer, recurrent)
+        self.hindsight = checked("hindsight", hindsight, Hindsight | None, "Hindsight(), or None")
+        self.demonstrations, self.imitation = checked_demonstrations(demonstrations, imitation)
+        self.replay_buffer = checked_buffer(replay_buffer, recurrent)
+        self.explorer = checked("explorer", explorer, Explorer, "one from asyncrl.explorers")
         super().__init__(
             q_function, optimizer, phi, batch_states, recurrent, max_grad_norm, backend
         )
@@ -166,7 +168,7 @@ class DQN(ReplayAgent):
         if not self.training:
             return
         if self._sender:
-            send_step(self, obs, reward, done, reset, info)
+            self._send_step(obs, reward, done, reset, info)
             return
         steps = self.progress.add(STEPS)
         self._store(obs, reward, done, reset, info)

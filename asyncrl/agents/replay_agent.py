@@ -1,10 +1,9 @@
-"""DQN's side of the trainer's contract: its state, its guards, and its actors and learner."""
+"""DQN's side of the trainer's contract: its state, its replay, and the updates that are due."""
 
 import abc
-import copy
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -12,33 +11,29 @@ import torch
 from torch import nn
 
 from asyncrl.agents.actor_learner import LearnerPlan, PretrainingStatus
-from asyncrl.agents.ape_x import StepSender, absorb
-from asyncrl.agents.dqn_handles import Flag, Handle, Hook, update_hooks
+from asyncrl.agents.dqn_parts import require_trained_noise
 from asyncrl.agents.dqn_progress import DUE, STEPS, UPDATES, Progress
 from asyncrl.agents.experience import Experience
 from asyncrl.agents.fit import check_dqn, check_explorer, run_once
 from asyncrl.agents.history import Histories, following
 from asyncrl.agents.imitation import Imitation, Pretraining, fill, make_room
 from asyncrl.agents.network_agent import NetworkAgent, copy_of
-from asyncrl.checks import MAX_WORKERS, nearest_count, whole_number
+from asyncrl.checks import nearest_count
 from asyncrl.errors import MisfitError
 from asyncrl.explorers import Explorer, ParameterNoise
 from asyncrl.losses.loss import LossStatistics
 from asyncrl.memory.limit import require_room
 from asyncrl.network.inputs import evaluate, unbatch
 from asyncrl.network.network import Network, Setup
-from asyncrl.nn import FactorizedNoisyLinear
 from asyncrl.optimizers.shared import make_shared
 from asyncrl.q_functions import QuadraticHead
 from asyncrl.replay_buffers import (
     Demonstrations,
-    EpisodicReplayBuffer,
     Hindsight,
     PrioritizedReplayBuffer,
     ReplayBuffer,
 )
 from asyncrl.replay_buffers.layout import Layout
-from asyncrl.replay_buffers.rollout import Outbox, Rollout
 from asyncrl.trees import map_leaves
 from asyncrl.utils.seeds import separate_stream
 
@@ -52,10 +47,15 @@ class ReplayAgent(NetworkAgent):
     saved_attributes = ("model", "optimizer", "target_model", "progress")
     model_copies = ("target_model",)
     optional_parts = ("progress", "explorer", "pretraining")
-    needs_learner = can_act_remotely = counts_updates = True
-    _of_one_process = ("_env_hindsight", "_sender")
+    needs_learner = counts_updates = True
+    _of_one_process: tuple[str, ...] = ("_env_hindsight",)
     _needs_distribution = False
 
+    replay_buffer: ReplayBuffer
+    explorer: Explorer
+    hindsight: Hindsight | None
+    demonstrations: Demonstrations | None
+    imitation: Imitation | None
     replay_start_size: int
     minibatch_size: int
     gamma: float
@@ -68,7 +68,6 @@ class ReplayAgent(NetworkAgent):
 
     _plan, _has_learner = LearnerPlan(), False
     _env_hindsight: Hindsight | None = None  # With the methods of this process's env.
-    _sender: StepSender | None = None
     env_index: Any  # For a learner, also the sender.
     _bounds: tuple[Any, Any] | None = None
 
@@ -82,50 +81,20 @@ class ReplayAgent(NetworkAgent):
         max_grad_norm: float | None,
         backend: str,
     ) -> None:
-        _require_trained_noise(model, optimizer)
+        if (capacity := self.replay_buffer.capacity or math.inf) < self.replay_start():
+            raise ValueError(
+                f"replay_start_size is {self.replay_start_size}, but the buffer holds only "
+                f"{capacity} transitions, so learning would never start. Lower it."
+            )
+        require_trained_noise(model, optimizer)
         for head in (x for x in model.modules() if isinstance(x, QuadraticHead)):
             self._bounds = head.low.cpu().numpy(), head.high.cpu().numpy()
         self.target_model, self.progress = copy_of(model.cpu()), Progress()
         optimizer = make_shared(optimizer)
         super().__init__(model, optimizer, phi, batch_states, recurrent, max_grad_norm, backend)
         if self.demonstrations is not None and self.imitation is not None:
+            self.pretraining = Pretraining()
             make_room(self.replay_buffer, self.demonstrations, self.imitation)
-
-    def _take_replay(self, replay_buffer: Any, explorer: Any, recurrent: bool) -> None:
-        if recurrent and isinstance(replay_buffer, EpisodicReplayBuffer):  # As PFRL has it.
-            if len(replay_buffer):
-                raise ValueError("replay_buffer holds episodes; pass them as demonstrations.")
-            replay_buffer = ReplayBuffer(replay_buffer.capacity)
-        if not isinstance(replay_buffer, ReplayBuffer):
-            raise TypeError(f"replay_buffer is {replay_buffer!r}; pass a ReplayBuffer.")
-        if not isinstance(explorer, Explorer):
-            raise TypeError(f"explorer is {explorer!r}; pass one from asyncrl.explorers.")
-        if (capacity := replay_buffer.capacity or math.inf) < self.replay_start():
-            raise ValueError(
-                f"replay_start_size is {self.replay_start_size}, but the buffer holds only "
-                f"{capacity} transitions, so learning would never start. Lower it."
-            )
-        self.replay_buffer: ReplayBuffer = replay_buffer
-        self.explorer: Explorer = explorer
-
-    def _take_aids(self, hindsight: Any, demonstrations: Any, imitation: Any) -> None:
-        for name, value, kind in [
-            ("hindsight", hindsight, Hindsight),
-            ("imitation", imitation, Imitation),
-        ]:
-            if value is not None and not isinstance(value, kind):
-                raise TypeError(f"{name} is {value!r}; pass {kind.__name__}(), or None.")
-        if demonstrations is None and imitation is not None:
-            raise ValueError("imitation is set, with nothing to imitate; pass demonstrations too.")
-        if demonstrations is not None:
-            imitation, self.pretraining = imitation or Imitation(), Pretraining()
-            is_loaded = isinstance(demonstrations, Demonstrations)
-            demonstrations = (
-                copy.copy(demonstrations) if is_loaded else Demonstrations.load(demonstrations)
-            )
-        self.hindsight: Hindsight | None = hindsight
-        self.demonstrations: Demonstrations | None = demonstrations
-        self.imitation: Imitation | None = imitation
 
     @abc.abstractmethod
     def _update(self) -> None: ...
@@ -168,36 +137,6 @@ class ReplayAgent(NetworkAgent):
         self.prepare_replay(env, obs, steps=0)
         while self._is_pretraining():
             self._update()
-
-    def setup_actor_learner_training(
-        self,
-        n_actors: int,
-        *,
-        n_updates: int | None = None,
-        actor_update_interval: int = 8,
-        step_hooks: Sequence[Hook] = (),
-        optimizer_step_hooks: Sequence[Hook] = (),
-    ) -> tuple[Callable[[int], Self], Handle, Handle, Flag]:
-        """PFRL's way to prepare a run. `train_agent_async(agent=...)` needs none of it.
-
-        Args:
-            n_actors: The `processes` of the run. Each explores by its share of the steps.
-            n_updates: End the run after this many.
-            actor_update_interval: Actors read the weights at least every so many updates.
-            step_hooks, optimizer_step_hooks: Called in this process after update i, as
-                (None, agent, i * update_interval) and (None, agent, i). The learner waits.
-
-        Returns:
-            `make_agent`, the learner, the poller and `exception_event`. Pass the learner's
-            `stop_event` too.
-        """
-        self.learner_plan = LearnerPlan(
-            max_updates=None if n_updates is None else whole_number("n_updates", n_updates),
-            actor_update_interval=whole_number("actor_update_interval", actor_update_interval),
-            n_actors=whole_number("n_actors", n_actors, 1, MAX_WORKERS),
-            hooks=update_hooks(step_hooks, optimizer_step_hooks),
-        )
-        return lambda index: self, Handle(), Handle(), Flag()
 
     # For the algorithm.
 
@@ -262,27 +201,6 @@ class ReplayAgent(NetworkAgent):
             if len(self._inputs) == _NORMALIZATION_BATCH:
                 self._normalization.update(self._inputs)
                 self._inputs = []
-
-    # For actors on other machines, and their learner (Ape-X).
-
-    def make_remote_actor(self) -> Self:
-        twin, buffer = super().make_remote_actor(), self.replay_buffer
-        kind = (
-            PrioritizedReplayBuffer if isinstance(buffer, PrioritizedReplayBuffer) else ReplayBuffer
-        )
-        twin.replay_buffer = kind(1, num_steps=buffer.num_steps)
-        twin.demonstrations = twin.imitation = None
-        return twin
-
-    def send_rollouts(self, outbox: Outbox, action_space: gym.Space[Any]) -> None:
-        self.keep_actions_within(action_space)
-        buffer = self.replay_buffer
-        is_rating = isinstance(buffer, PrioritizedReplayBuffer)
-        self._sender = StepSender(outbox, buffer.num_steps, is_rating, self.hindsight is not None)
-
-    def absorb_rollout(self, rollout: Rollout) -> int:
-        absorb(self, rollout)
-        return 0  # The updates that the steps call for follow.
 
     # For the trainer.
 
@@ -409,12 +327,3 @@ class ReplayAgent(NetworkAgent):
         self._last, self._inputs = None, []
         self._histories = Histories(self._window)
         self._experience = Experience(self._env_hindsight or self.hindsight)
-
-
-def _require_trained_noise(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    trained = {p for group in optimizer.param_groups for p in group["params"]}
-    noise = [x.sigma.weight for x in model.modules() if isinstance(x, FactorizedNoisyLinear)]
-    if any(sigma.requires_grad and sigma not in trained for sigma in noise):
-        raise ValueError(
-            "The optimizer lacks the noisy layers; build it after to_factorized_noisy."
-        )

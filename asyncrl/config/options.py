@@ -3,14 +3,14 @@
 import dataclasses
 import difflib
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from asyncrl.checks import MAX_ACTORS
 from asyncrl.config.run import RunConfig
-from asyncrl.config.settings import ANY, Setting, declared
+from asyncrl.config.settings import ANY, Name, Setting, declared
 
-Algorithm = Literal["a3c", "acer", "one-step-q", "one-step-sarsa", "n-step-q", "dqn", "impala"]
-ALGORITHMS = get_args(Algorithm)
+# Only for --help, which must not import torch. The presets have the table.
+_SOME_ALGORITHMS = "a3c, acer, one-step-q, one-step-sarsa, n-step-q, dqn or impala"
 # The command's name for a field of RunConfig, where the two differ.
 SPELLINGS = {
     "processes": "workers",
@@ -93,7 +93,9 @@ GROUPS = {
 FLAGS = {name: declaration for group in GROUPS.values() for name, declaration in group.items()}
 TABLES = ("agent", "env_args")
 KEYS = {
-    "algorithm": Setting("the agent", metavar="ALGO", flag="", kind=Algorithm),
+    "algorithm": Setting(
+        f"the agent, such as {_SOME_ALGORITHMS}", metavar="ALGO", flag="", kind=Name
+    ),
     "env": Setting("a Gymnasium id, an Atari game, or module:factory for your own", flag=""),
     "env_path": Setting("where the env's module is looked for", flag=None),
     "python_only": Setting("the settings that were objects", flag=None, kind=Sequence[str]),

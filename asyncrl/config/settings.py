@@ -16,6 +16,9 @@ from asyncrl.typed import convert, read_value
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 ANY = -math.inf  # As the lowest of a float.
 
+# A choice from a table that a higher layer holds and checks. It is spelt as a Literal is.
+Name = typing.NewType("Name", str)
+
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
@@ -66,9 +69,11 @@ class Setting:
             check: Any = whole_number if kind is int else real_number
             bounds = {"lowest": self.lowest, "highest": self.highest}
             return check(name, number, **{k: x for k, x in bounds.items() if x is not None})
+        usual = value.lower().replace("_", "-") if isinstance(value, str) else value
+        if kind is Name:
+            return check_text(name, usual)
         if typing.get_origin(kind) is Literal:
             choices = typing.get_args(kind)
-            usual = value.lower().replace("_", "-") if isinstance(value, str) else None
             return one_of(name, usual if usual in choices else value, *choices)
         return check_text(name, value) if kind is str else convert(name, value, kind)
 

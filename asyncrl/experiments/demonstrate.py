@@ -1,6 +1,7 @@
 """Recording demonstrations."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from asyncrl import normalized
 from asyncrl.agents import Agent
 from asyncrl.checks import whole_number
-from asyncrl.episodes import Player, action_converter, info_optional, seed_unless_seeded
+from asyncrl.episodes import Player, action_converter, seed_unless_seeded
 from asyncrl.masks import KEY
 from asyncrl.observations import numeric_part, observation_reader
 from asyncrl.replay_buffers import Demonstrations
@@ -62,7 +63,7 @@ def _record_episode(
     player: Player, policy: Any, keep: Callable[[Any], Any], recorded: Demonstrations
 ) -> None:
     is_agent = isinstance(policy, Agent)
-    act = info_optional(policy.act) if is_agent else _as_act(policy, player.env.action_space)
+    act = policy.act if is_agent else _as_act(policy, player.env.action_space)
     into_space = action_converter(player.env.action_space) or copied
     first, mask, steps, done = keep(player.obs), player.info.get(KEY), [], False
     try:
@@ -71,7 +72,7 @@ def _record_episode(
             reward, done, reset, _ = player.step(action)
             steps.append((into_space(action), reward, keep(player.obs), player.info.get(KEY)))
             if is_agent:
-                info_optional(policy.observe)(player.obs, reward, done, reset, player.info)
+                policy.observe(player.obs, reward, done, reset, player.info)
     finally:
         if steps:
             actions, rewards, observations, masks = zip(*steps, strict=True)
@@ -89,5 +90,13 @@ def _as_stored(player: Player, policy: Any) -> Callable[[Any], Any]:
 
 def _as_act(policy: Callable[..., Any], space: Any) -> Callable[[Any, Any], Any]:
     """Agents count actions from 0."""
-    choose, start = info_optional(policy), getattr(space, "start", None)
+    choose, start = _with_info(policy), getattr(space, "start", None)
     return choose if start is None else lambda obs, info: choose(obs, info) - start
+
+
+def _with_info(policy: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    """A policy may take the observation alone."""
+    parameters = inspect.signature(policy).parameters.values()
+    if any(x.name == "info" or x.kind is x.VAR_POSITIONAL for x in parameters):
+        return policy
+    return lambda obs, info: policy(obs)

@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncrl.agents import Agent
 from asyncrl.checks import check_length, whole_number
-from asyncrl.episodes import Game, Player, info_optional, seed_unless_seeded
+from asyncrl.episodes import Game, Player, seed_unless_seeded
 from asyncrl.errors import MisfitError
 from asyncrl.trees import leaves
 from asyncrl.utils.seeds import derive_seed, last_seed
@@ -102,7 +102,7 @@ def play_games(
     `note_info` gets the last `info` of each game that counts.
     """
     games: list[Game] = []
-    act, observe, steps = info_optional(agent.act), info_optional(agent.observe), 0
+    act, observe, steps = agent.act, agent.observe, 0
     has_seen = False
     with agent.eval_mode():
         while steps != n_steps and len(games) != n_episodes:

@@ -1,4 +1,3 @@
-import logging
 import random
 from collections.abc import Callable
 from typing import Any
@@ -40,13 +39,12 @@ class EpsilonGreedy(Explorer):
 
 
 class ConstantEpsilonGreedy(EpsilonGreedy):
-    """A random action with the chance `epsilon`. `logger` has no effect."""
+    """A random action with the chance `epsilon`."""
 
     def __init__(
         self,
         epsilon: float,
         random_action_func: Callable[[], Any],
-        logger: logging.Logger | None = None,
     ) -> None:
         super().__init__(random_action_func)
         self.epsilon = real_number("epsilon", epsilon, 0, 1)
@@ -56,7 +54,7 @@ class ConstantEpsilonGreedy(EpsilonGreedy):
 
 
 class LinearDecayEpsilonGreedy(EpsilonGreedy):
-    """Epsilon moves from its start to its end over `decay_steps`. `logger` has no effect."""
+    """Epsilon moves from its start to its end over `decay_steps`."""
 
     def __init__(
         self,
@@ -64,7 +62,6 @@ class LinearDecayEpsilonGreedy(EpsilonGreedy):
         end_epsilon: float,
         decay_steps: int,
         random_action_func: Callable[[], Any],
-        logger: logging.Logger | None = None,
     ) -> None:
         super().__init__(random_action_func)
         self.epsilon = self.start_epsilon = real_number("start_epsilon", start_epsilon, 0, 1)

@@ -1,5 +1,4 @@
 import abc
-import logging
 import math
 import random
 from collections.abc import Callable
@@ -70,7 +69,6 @@ class AdditiveOU(Explorer):
     Args:
         sigma: A number, or one for each of an action's numbers.
         start_with_mu: Start at `mu`, and not at a draw from the process's lasting distribution.
-        logger: Has no effect.
     """
 
     _serves = "Box"
@@ -81,7 +79,6 @@ class AdditiveOU(Explorer):
         theta: float = 0.15,
         sigma: ArrayLike = 0.3,
         start_with_mu: bool = False,
-        logger: logging.Logger | None = None,
     ) -> None:
         self.mu = real_number("mu", mu, -math.inf)
         self.theta = real_number("theta", theta, 0 if start_with_mu else 1e-9, 1)

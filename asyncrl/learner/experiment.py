@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from asyncrl import trust
 from asyncrl.callbacks import Callback, Run
+from asyncrl.checks import one_of
 from asyncrl.config.toml_file import RUN_FILE, Config, encode_config
 from asyncrl.credentials import HIDDEN
 from asyncrl.errors import MisfitError
@@ -20,7 +21,7 @@ from asyncrl.learner.policy_file import PolicyFile, Spaces, read_policy
 from asyncrl.learner.stored_settings import find_run, gathered, plain, with_credentials
 from asyncrl.normalized import gathers_statistics
 from asyncrl.observations import numeric_part
-from asyncrl.presets import recipes
+from asyncrl.presets import ALGORITHMS, recipes
 from asyncrl.presets.sizes import limited_to
 from asyncrl.storage.folders import replace_files
 from asyncrl.storage.saved_agent import find_saved_agent, numbered_saves, read_weights
@@ -62,6 +63,7 @@ class Experiment:
         to_train: bool = True,
     ) -> None:
         self.config, self._env, self._source = gathered(config), env, source
+        one_of("algorithm", self.config.get("algorithm"), *ALGORITHMS)
         self.is_format_1, self._changes = config.get("format") == 1, dict(changes or {})
         self._maker: EnvMaker | None = None
         self.folder: Path | None = None

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import huber_loss
 
-from asyncrl.kernels.td import td_gradient
 from asyncrl.kernels.jit import Floats
+from asyncrl.kernels.td import td_gradient
 from asyncrl.losses.loss import Loss, LossStatistics
 from asyncrl.losses.outputs import PLAIN, Outputs, Tables
 from asyncrl.masks import Legal

@@ -9,7 +9,6 @@ import gymnasium as gym
 import numpy as np
 
 from asyncrl.agents import Agent
-from asyncrl.episodes import info_optional
 from asyncrl.errors import MisfitError
 from asyncrl.multiagent.bundle import bundle
 from asyncrl.multiagent.members import fit, twin_of
@@ -73,7 +72,7 @@ class Players(Agent):
             seat.run_step = self.run_step
             seat.note_run_step()
         self._waiting.update(obs.turns)
-        return {player: self._acts[player](*turn) for player, turn in obs.turns.items()}
+        return {player: self._seats[player].act(*turn) for player, turn in obs.turns.items()}
 
     def observe(
         self,
@@ -86,7 +85,7 @@ class Players(Agent):
         assert info is not None
         for player, outcome in info[OUTCOMES].items():
             self._waiting.discard(player)
-            self._observes[player](*outcome)
+            self._seats[player].observe(*outcome)
 
     @property
     def found_deterministic(self) -> bool | None:
@@ -150,8 +149,6 @@ class Players(Agent):
             for i, player in enumerate(players)
         }
         self._waiting: set[Hashable] = set()  # For the outcome of an action.
-        self._acts = {x: info_optional(seat.act) for x, seat in self._seats.items()}
-        self._observes = {x: info_optional(seat.observe) for x, seat in self._seats.items()}
         parts: dict[str, dict[str, Any]] = {"model": {}}  # model.pt is what marks a save.
         for name, member in self.members.items():
             for attribute, part in member.saved_parts().items():

@@ -197,7 +197,9 @@ class CompiledNetwork(Network):
         elif self._accumulated:
             self._step_by(self._total, self._next_rule(norm, max_grad_norm, l2))
         else:
-            model.descend(rows, self._next_rule(norm, max_grad_norm, l2), self._squares, self._means)
+            model.descend(
+                rows, self._next_rule(norm, max_grad_norm, l2), self._squares, self._means
+            )
 
     def _inputs_are_finite(self) -> bool:
         return kernels.observations_are_finite(self._model.layers, self._model.steps)

@@ -13,7 +13,7 @@ from asyncrl.presets.unused import EPSILONS
 from asyncrl.replay_buffers import Hindsight
 from asyncrl.typed import convert, converted, kinds_of
 
-_FIXED = {"model", "q_function", "optimizer", "phi", "batch_states", "logger", "process_idx"}
+_FIXED = {"model", "q_function", "optimizer", "phi", "batch_states"}
 _NO_SETTINGS = {"algorithm", "env", "settings", "envs_per_worker"}
 _FROM_TABLES: dict[str, Any] = {"imitation": Imitation, "hindsight": Hindsight}
 _FAST = {field.name for field in dataclasses.fields(FastA3C)}

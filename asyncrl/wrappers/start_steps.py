@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncrl import masks
 from asyncrl.checks import whole_number
-from asyncrl.episodes import action_converter, game_goes_on, info_optional
+from asyncrl.episodes import action_converter, game_goes_on
 from asyncrl.errors import MisfitError
 from asyncrl.wrappers.actions import draw_legal, is_legal, legal_actions, member
 from asyncrl.wrappers.base import Draws, Env, Reset, Step, Wrapper, ends_episode, require_function
@@ -97,7 +97,7 @@ class StartSteps(Wrapper):
             has_ended = ends_episode(terminated, truncated, info)
             if self._agent:  # A recurrent one forgets at an end.
                 is_last = has_ended or number == count - 1
-                info_optional(self._agent.observe)(obs, reward, terminated, is_last, info)
+                self._agent.observe(obs, reward, terminated, is_last, info)
             if has_ended:
                 if not game_goes_on(info):
                     return None
@@ -120,7 +120,7 @@ class StartSteps(Wrapper):
 
 
 def _agents_policy(agent: Any, space: Any) -> Callable[[Any, Any], Any]:
-    act, into_space = info_optional(agent.act), action_converter(space)
+    act, into_space = agent.act, action_converter(space)
     return (lambda obs, info: into_space(act(obs, info))) if into_space else act
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -35,11 +36,12 @@ def test_help_loads_nothing_slow():
     assert not {b"torch._C", b"numba", b"gymnasium", b"numpy", b"ray"} & set(words)
 
 
-def test_the_command_offers_every_algorithm():
-    assert options.ALGORITHMS == presets.ALGORITHMS
+def test_the_help_names_only_algorithms_of_the_table():
+    _, _, names = options.KEYS["algorithm"].help.partition("such as ")
+    assert {"a3c", "dqn"} <= set(re.split(", | or ", names)) <= set(presets.ALGORITHMS)
 
 
-@pytest.mark.parametrize("algorithm", options.ALGORITHMS)
+@pytest.mark.parametrize("algorithm", presets.ALGORITHMS)
 def test_each_agent_trains_resumes_and_is_evaluated(cli, algorithm):
     cli(f"train {algorithm} my_env:Lamp {QUICK} --hidden-sizes 8 --outdir a")
     cli("resume a --steps 300 --workers 1")
@@ -169,7 +171,7 @@ def test_a_bad_config_is_explained(cli, content, message):
         ("train a3c", "no env to train"),
         ("train ppo CartPole-v1", "use 'a3c' or"),
         ("train a3c Cartpole-v1", "Did you mean CartPole-v1?"),
-        ("train CartPole-v1 a3c", "algorithm is 'CartPole-v1'"),
+        ("train CartPole-v1 a3c", "algorithm is 'cartpole-v1'"),
         ("train a3c CartPole-v1 --learning-rate 1", "Did you mean --lr?"),
         ("train a3c CartPole-v1 --ent-coef 1", "use --set NAME=VALUE"),
         ("train a3c my_env.py", "write my_env:NAME"),

@@ -287,13 +287,13 @@ def test_setting_the_exception_event_fails_the_run(tmp_path):
     assert list(tmp_path.glob("*_except"))
 
 
-def test_a_subclass_may_keep_pfrls_signatures(tmp_path):
+def test_a_subclass_may_override_act_and_observe(tmp_path):
     class Contrary(A3C):
-        def act(self, obs):
-            return super().act(obs[::-1])
+        def act(self, obs, info=None):
+            return super().act(obs[::-1], info)
 
-        def observe(self, obs, reward, done, reset):
-            super().observe(obs[::-1], reward, done, reset)
+        def observe(self, obs, reward, done, reset, info=None):
+            super().observe(obs[::-1], reward, done, reset, info)
 
     plain = make_agent()
     agent = train(tmp_path, agent=Contrary(plain.model, plain.optimizer, 5, 0), steps=2000)

@@ -140,7 +140,7 @@ class Scribe(Agent):
         self.note("act", obs, info)
         return int(self.model.bias)
 
-    def observe(self, obs, reward, done, reset):
+    def observe(self, obs, reward, done, reset, info=None):
         self.note("observe", obs, reward, done, reset)
         if done or reset:
             self.note("episode", self.episode)

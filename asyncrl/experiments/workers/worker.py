@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from asyncrl.agents.agent import LastStep
 from asyncrl.agents.statistics import Statistics
 from asyncrl.callbacks import StopRun
-from asyncrl.episodes import Game, Player, game_goes_on, info_optional, seed_unless_seeded
+from asyncrl.episodes import Game, Player, game_goes_on, seed_unless_seeded
 from asyncrl.errors import MisfitError
 from asyncrl.experiments.curves import Sampler
 from asyncrl.experiments.evaluation import numbers_in, play_games, summarise, try_both_ways
@@ -92,8 +92,8 @@ class Worker:
         """Play the envs in turn, one rollout each, until the steps run out."""
         agent, heartbeats, index = self._agent, self._counters.heartbeats, self._index
         timed = self._profiler.timed if self._profiler else lambda _, function: function
-        act = timed(stages.ACT, info_optional(agent.act))
-        observe = timed(stages.OBSERVE, info_optional(agent.observe))
+        act = timed(stages.ACT, agent.act)
+        observe = timed(stages.OBSERVE, agent.observe)
         step_env = timed(stages.ENV_STEP, Player.step)
         reset_env = timed(stages.ENV_RESET, self._reset)
         hooks = [timed(stages.HOOKS, hook) for hook in self._hooks]
