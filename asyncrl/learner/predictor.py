@@ -13,6 +13,7 @@ from asyncrl import normalized
 from asyncrl.agents import DQN
 from asyncrl.agents.history import following
 from asyncrl.episodes import action_converter
+from asyncrl.learner.compiled_policy import CompiledPolicy, one_thread
 from asyncrl.masks import (
     KEY,
     NEVER,
@@ -24,34 +25,50 @@ from asyncrl.masks import (
     stacked,
 )
 from asyncrl.network.actions import greedy_action, restrict
-from asyncrl.network.inputs import as_action_value, evaluate, evaluating, run_sequence, unbatch
+from asyncrl.network.inputs import CPU, as_action_value, evaluate, evaluating, run_sequence, unbatch
 from asyncrl.nn import RunningNormalization
 from asyncrl.observations import observation_reader
 from asyncrl.trees import map_leaves
 
-_CPU = torch.device("cpu")
+_FEW = 16  # Torch is the quicker for more rows than this, unless each has a memory.
 
 
 class Predictor:
     """With memory, each row of a batch is an episode of its own."""
 
-    def __init__(self, agent: Any, observations: Any, actions: Any) -> None:
+    def __init__(self, agent: Any, observations: Any, actions: Any, on_torch: bool = False) -> None:
         self._agent, self._observations, self._actions = agent, observations, actions
+        self._read, self._into_space = observation_reader(observations), action_converter(actions)
+        is_plain = not on_torch and isinstance(actions, spaces.Discrete | spaces.Box)
+        self._compiled = CompiledPolicy(agent) if is_plain else None
         self._memories: list[Any] = []
         if any(isinstance(x, RunningNormalization) for x in agent.model.modules()):
             normalized.remember_raw_observations()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = self._agent, self._observations, self._actions, self._compiled is None
+        return type(self), parts, {"_memories": self._memories}
+
     def predict(self, obs: Any, deterministic: bool, mask: Any, starts: Any) -> Any:
         rows, is_batch = self._rows(obs)
-        policies, self._memories = self._policies(rows, self._masks(mask, rows, is_batch), starts)
-        chosen = torch.cat([x.mode if deterministic else x.sample() for x in policies]).numpy()
-        into_space = action_converter(self._actions) or int
-        actions = [into_space(x if x.ndim else x.item()) for x in chosen]
+        masks, before = self._masks(mask, rows, is_batch), self._recall(starts, len(rows))
+        is_stepwise, compiled = len(rows) <= _FEW or self._agent.recurrent, self._compiled
+        if is_stepwise and compiled and compiled.is_usable():
+            steps = map(compiled.act, rows, before, [deterministic] * len(rows), masks)
+            chosen, memories = zip(*steps, strict=True)
+        else:
+            with one_thread() if is_stepwise else contextlib.nullcontext():
+                policies, memories = self._policies(rows, masks, before)
+                drawn = torch.cat([x.mode if deterministic else x.sample() for x in policies])
+            chosen = tuple(x if x.ndim else x.item() for x in drawn.numpy())
+        self._memories = list(memories)
+        actions = list(map(self._into_space or int, chosen))
         return np.array(actions) if is_batch else actions[0]
 
     def probability(self, obs: Any, actions: Any, mask: Any, starts: Any) -> Any:
         rows, is_batch = self._rows(obs)
-        policies, _ = self._policies(rows, self._masks(mask, rows, is_batch), starts)
+        masks, before = self._masks(mask, rows, is_batch), self._recall(starts, len(rows))
+        policies, _ = self._policies(rows, masks, before)
         if isinstance(policies[0], _Point):
             raise ValueError("NAF's actions have no density; use predict.")
         if actions is not None:
@@ -66,37 +83,45 @@ class Predictor:
             found = torch.cat([getattr(x, "base_dist", x).probs for x in policies])
         return found.numpy() if is_batch else found.numpy()[0]
 
+    def _recall(self, starts: Any, count: int) -> list[Any]:
+        """Each row's memory. None starts an episode."""
+        if not self._agent.recurrent:
+            return [None] * count
+        is_new = np.asarray(starts)
+        if is_new.shape not in ((), (count,)):
+            raise ValueError(f"episode_start is {starts!r}; give one switch, or {count}.")
+        if len(self._memories) != count:
+            return [None] * count
+        return [None if is_new.flat[i % is_new.size] else x for i, x in enumerate(self._memories)]
+
     @torch.no_grad()
-    def _policies(self, rows: list[Any], masks: list[Legal], starts: Any) -> tuple[list[Any], Any]:
+    def _policies(self, rows: list[Any], masks: list[Legal], before: list[Any]) -> tuple[Any, Any]:
         """Distributions whose batches make up the rows, and each row's memory after this step."""
         agent = self._agent
         if not agent.recurrent:
             with evaluating(agent.model):
-                output = agent.model(agent.batch_states(rows, _CPU, agent.phi))
+                output = agent.model(agent.batch_states(rows, CPU, agent.phi))
             return [_as_policy(output, stacked(masks))], []
-        if np.shape(starts) not in ((), (len(rows),)):
-            raise ValueError(f"episode_start is {starts!r}; give one switch, or {len(rows)}.")
-        before = self._memories if len(self._memories) == len(rows) else [None] * len(rows)
-        is_new = np.broadcast_to(starts, len(rows))
-        steps = [self._step(x, None if is_new[i] else before[i]) for i, x in enumerate(rows)]
-        outputs, memories = zip(*steps, strict=True)
+        outputs, memories = zip(*map(self._step, rows, before), strict=True)
         pairs = zip(outputs, masks, strict=True)
-        return [_as_policy(output, stacked([mask])) for output, mask in pairs], list(memories)
+        return [_as_policy(output, stacked([mask])) for output, mask in pairs], memories
 
     def _step(self, obs: Any, memory: Any) -> tuple[Any, Any]:
         agent = self._agent
         if isinstance(agent, DQN):
             history = following(memory, obs, agent._window)
             return evaluate(agent, [history]), history
+        # The kernels may have made the last step.
+        memory = map_leaves(lambda x: torch.from_numpy(x) if type(x) is np.ndarray else x, memory)
         with evaluating(agent.model):
-            return run_sequence(agent.model, agent.batch_states([obs], _CPU, agent.phi), memory, 1)
+            return run_sequence(agent.model, agent.batch_states([obs], CPU, agent.phi), memory, 1)
 
     def _rows(self, obs: Any) -> tuple[list[Any], bool]:
         """The observations as training gave them to the agent, and whether they are a batch."""
         rows, is_batch = self._split(obs)
         if normalized.takes_raw(self._agent):
             rows = list(map(normalized.raw_if_normalized, rows))
-        return list(map(observation_reader(self._observations), rows)), is_batch
+        return list(map(self._read, rows)), is_batch
 
     def _split(self, obs: Any) -> tuple[list[Any], bool]:
         """A batch is a list of observations, or one whose arrays have a first axis more."""
@@ -116,8 +141,10 @@ class Predictor:
         )
 
     def _masks(self, mask: Any, rows: list[Any], is_batch: bool) -> list[Legal]:
+        if mask is None and not self._agent.metadata.get(TRAINED_WITH):
+            return [None] * len(rows)
         takes_masks = isinstance(self._actions, spaces.Discrete | spaces.MultiDiscrete)
-        if mask is None and takes_masks and self._agent.metadata.get(TRAINED_WITH):
+        if mask is None and takes_masks:
             mask, is_batch = list(map(in_observation, rows)), True
             if mask[0] is None:
                 raise ValueError(
@@ -170,13 +197,8 @@ def _as_policy(output: Any, legal: Legal) -> Any:
 
 def _fits(obs: Any, space: Any) -> bool:
     """Unlike `contains`, it lets real numbers have any dtype and stray past their bounds."""
-    if isinstance(space, spaces.Dict):
-        is_dict = isinstance(obs, Mapping) and space.keys() <= obs.keys()
-        return is_dict and all(_fits(obs[key], child) for key, child in space.items())
-    if isinstance(space, spaces.Tuple):
-        if not len(space):  # It stands for a field that is left out.
-            return True
-        return isinstance(obs, tuple) and len(obs) == len(space) and all(map(_fits, obs, space))
+    if space.shape is None:
+        return _fields_fit(obs, space)
     try:
         array = np.asarray(obs)
     except ValueError:
@@ -184,7 +206,18 @@ def _fits(obs: Any, space: Any) -> bool:
     if array.shape != space.shape or array.dtype.kind not in "biuf":
         return False
     if isinstance(space, spaces.Box):
-        return bool(np.isfinite(array).all())
+        return array.dtype.kind != "f" or int(np.count_nonzero(np.isfinite(array))) == array.size
+    if isinstance(space, spaces.Discrete):
+        return array.item() % 1 == 0 and 0 <= array.item() - int(space.start) < int(space.n)
     with np.errstate(invalid="ignore"):
         cast = array.astype(space.dtype)
     return bool((array == cast).all()) and space.contains(cast)
+
+
+def _fields_fit(obs: Any, space: Any) -> bool:
+    if isinstance(space, spaces.Dict):
+        is_dict = isinstance(obs, Mapping)
+        return is_dict and all(k in obs and _fits(obs[k], x) for k, x in space.spaces.items())
+    if not len(space):  # It stands for a field that is left out.
+        return True
+    return isinstance(obs, tuple) and len(obs) == len(space) and all(map(_fits, obs, space))

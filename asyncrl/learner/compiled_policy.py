@@ -1,0 +1,113 @@
+"""A policy's actions from the kernels, which spare one observation all of torch's overhead."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from asyncrl.agents import DQN
+from asyncrl.kernels.gaussian import gaussian_action
+from asyncrl.kernels.jit import Floats
+from asyncrl.losses.outputs import GAUSSIAN, SOFTMAX
+from asyncrl.masks import Legal, best_legal
+from asyncrl.memory.flat import Moves
+from asyncrl.network.actions import greedy_action
+from asyncrl.network.compiled_model import CompiledModel
+from asyncrl.network.inputs import as_action_value
+from asyncrl.network.plan import NotCompilableError, Plan
+from asyncrl.network.watch import ModelWatch
+from asyncrl.utils.batch import batch_states
+
+
+class CompiledPolicy(threading.local):
+    """It reads the agent's weights where they lie, so it sees every change to them.
+
+    Each thread has its own activations. Nothing is built or compiled before it is needed.
+    """
+
+    _watched: Any = None
+    _watch: ModelWatch
+    _model: CompiledModel | None = None
+
+    def __init__(self, agent: Any) -> None:
+        self._agent, self._noise = agent, functools.cache(_tensor_and_view)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._agent,)
+
+    def is_usable(self) -> bool:
+        """Whether the kernels can run the model as it is now."""
+        agent = self._agent
+        if agent.model is not self._watched or self._watch.changed():
+            self._watched, self._watch = agent.model, ModelWatch(agent.model)
+            self._model = _compile(agent)
+        return self._model is not None and agent.batch_states is batch_states
+
+    def act(self, obs: Any, memory: Any, deterministic: bool, legal: Legal) -> tuple[Any, Any]:
+        """The action and the next memory, which is shaped as torch's LSTMs have theirs."""
+        model = self._model
+        assert model
+        model.begin(memory and [(np.asarray(h), np.asarray(c)) for h, c in memory])
+        model.forward(self._agent.phi(obs))
+        if after := model.memory():
+            memory = tuple((h[None, None], c[None, None]) for h, c in after)
+        return self._choose(model, deterministic, legal), memory
+
+    def _choose(self, model: CompiledModel, deterministic: bool, legal: Legal) -> Any:
+        """Draws come from torch's generator, so a seed gives what torch's distributions would."""
+        tables = model.tables
+        if not tables.heads:
+            pairs = zip(tables.values, tables.widths, strict=True)
+            with one_thread():
+                output = model.plan.apply_heads([torch.from_numpy(x[:1, :n]) for x, n in pairs])
+                return greedy_action(as_action_value(output), legal)
+        table, width, head = tables.values[0], tables.widths[0], tables.heads[0]
+        if head == GAUSSIAN:
+            tensor, noise = self._noise(width // 2)
+            tensor.zero_() if deterministic else tensor.normal_()
+            loaded = getattr(model.plan.outputs[0].head, "constants", None)
+            constants = tables.constants if loaded is None else loaded.numpy()
+            return gaussian_action(table, 0, noise, constants)
+        scores = table[0, :width]
+        if head == SOFTMAX and not deterministic:  # Gumbel noise makes the best score a draw.
+            tensor, noise = self._noise(width)
+            tensor.exponential_()
+            scores = scores - np.log(noise)
+        return best_legal(scores, legal)
+
+
+def has_policy(agent: Any) -> bool:
+    """Whether it has a distribution to draw from, which a Q-learner has not."""
+    return "act_deterministically" in agent.hyperparameters
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """On a busy machine, torch waits milliseconds for a thread that has nothing to do."""
+    count = torch.get_num_threads()
+    if count > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if count > 1:
+            torch.set_num_threads(count)
+
+
+def _compile(agent: Any) -> CompiledModel | None:
+    """An agent on torch does not have its weights in the kernels' order, and they stay put."""
+    with contextlib.suppress(NotCompilableError):
+        plan = Plan(agent.model)
+        reads_histories = agent.recurrent and isinstance(agent, DQN)
+        if not reads_histories and not (plan.has_torch_heads and has_policy(agent)):
+            return CompiledModel(plan, 1, Moves.NEVER, in_place=True)
+    return None
+
+
+def _tensor_and_view(size: int) -> tuple[torch.Tensor, Floats]:
+    array = np.zeros(size, np.float32)
+    return torch.from_numpy(array), array
