@@ -38,6 +38,7 @@ setup(
         "docs": ["mkdocs>=1.6,<2", "mkdocstrings[python]>=1", "pygments>=2.18"],
         "minari": ["minari[hdf5]>=0.5", "pillow>=10"],
         "mujoco": ["gymnasium[mujoco]"],
+        "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"],
         "pettingzoo": ["pettingzoo>=1.25"],
         "plot": ["matplotlib>=3.9"],
         "ray": ["ray>=2.61"],

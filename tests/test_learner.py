@@ -217,7 +217,6 @@ def test_a_bad_policy_file_is_named(tmp_path, fixtures):
         (lambda x: x.learn(9, mode="fast"), "mode is 'fast'"),
         (lambda x: Learner("a3c", Cue, learning_rate=1), "no setting 'learning_rate'"),
         (lambda x: Learner("a3c", Cue, workers=2), "pass it to learn"),
-        (lambda x: untrained("mqn")[0].export(), "cannot be exported"),
     ],
 )
 def test_misuse_is_explained(misuse, message):

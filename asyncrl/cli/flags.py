@@ -97,6 +97,20 @@ def _watch(command: Parser) -> None:
     )
 
 
+def _export(command: Parser) -> None:
+    command.add_argument("run", metavar="RUN", help=_RUN)
+    command.add_argument("--last", action="store_true", help="take the last save, not the best")
+    sample = "draw actions from the policy, or take its likeliest"
+    flags = {
+        "out": Setting("an .onnx or a .pt2", metavar="FILE", shown="policy.onnx"),
+        "sample": Setting(sample, shown="as in evaluation", kind=bool),
+        "action_mask": Setting("take one as an input", shown="as in training", kind=bool),
+        "env": Setting("name the run's env, to trust it"),
+    }
+    add_flags(command, flags)
+    _add_pairs(command, "--env-arg", "env_args", _CREDENTIAL)
+
+
 def _play(command: Parser) -> None:
     flags = {
         "env": dataclasses.replace(KEYS["env"], default=dataclasses.MISSING),
@@ -126,6 +140,7 @@ _COMMANDS = {
     "resume": ("RUN", "go on with a run", _resume),
     "eval": ("RUN", "measure a trained agent", _eval),
     "watch": ("RUN", "see it play, in a window or a video", _watch),
+    "export": ("RUN", "write its policy for a service to run", _export),
     "play": ("ENV", "play by keyboard, and record demonstrations", _play),
     "plot": ("RUN...", "draw learning curves", _plot),
 }

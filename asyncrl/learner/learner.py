@@ -16,8 +16,9 @@ from asyncrl.checks import whole_number
 from asyncrl.config.options import RUNNING, checked_value, did_you_mean
 from asyncrl.config.settings import documents
 from asyncrl.config.toml_file import RUN_FILE
+from asyncrl.learner.compiled_policy import has_policy
 from asyncrl.learner.experiment import Experiment
-from asyncrl.learner.export import export_policy
+from asyncrl.learner.export import Export, checked_path
 from asyncrl.learner.policy_file import write_policy
 from asyncrl.learner.predictor import Predictor
 from asyncrl.storage.folders import PathLike
@@ -135,8 +136,8 @@ class Learner:
             action_mask: Which actions are legal: one mask, or one for each row.
             episode_start: For an agent with memory: forget, in all rows or in some.
         """
-        if deterministic is None:  # Format 1 was written when predict always took the likeliest.
-            deterministic = self.agent.deterministic or self._experiment.is_format_1
+        if deterministic is None:
+            deterministic = self._is_deterministic()
         return self._predictor.predict(obs, deterministic, action_mask, episode_start)
 
     def action_probability(
@@ -184,13 +185,40 @@ class Learner:
         learner._adopt(experiment, outdir)
         return learner
 
-    def export(self, *, action_mask: bool = False) -> Any:
-        """A `torch.export.ExportedProgram`, from a batch of observations to their best actions.
+    def export(
+        self,
+        path: PathLike | None = None,
+        *,
+        deterministic: bool | None = None,
+        action_mask: bool | None = None,
+    ) -> Any:
+        """A `torch.export.ExportedProgram`, from a batch of the env's observations to actions.
 
-        With `action_mask`, it takes a keyword of that name. With an LSTM it takes a `state`,
-        [batch, 2, size] and zeros at first, and returns the actions and the next state.
+        With memory it takes a `state`, zeros at first, and returns the next one too.
+
+        Args:
+            path: An .onnx or .pt2 file to write it to, once it is checked against `predict`.
+            deterministic: Take the likeliest action, or draw one. None: as `predict` does or,
+                without a `path`, the likeliest.
+            action_mask: Whether it takes an input of that name. None: if it trained with masks
+                that its observations do not hold.
         """
-        return export_policy(self.agent, *self._experiment.spaces, action_mask)
+        file = None if path is None else checked_path(path)
+        if deterministic is None:
+            deterministic = self._is_deterministic() or not file
+            if not file and not self._is_deterministic() and has_policy(self.agent):
+                logging.getLogger(__name__).warning(
+                    "This policy draws its actions in evaluation, and its likeliest, which are "
+                    "exported, may score far less. To export its draws, pass deterministic=False."
+                )
+        export = Export(self.agent, *self._experiment.spaces, deterministic, action_mask)
+        if file:
+            export.write(file)
+        return export.program
+
+    def _is_deterministic(self) -> bool:
+        """Format 1 was written when predict always took the likeliest."""
+        return self.agent.deterministic or self._experiment.is_format_1
 
     def _adopt(self, experiment: Experiment, outdir: PathLike | None) -> None:
         self._experiment = experiment

@@ -208,7 +208,9 @@ def test_after_masked_training_predict_and_export_want_the_mask(tmp_path, algori
         with pytest.raises(ValueError, match="Pass action_mask="):
             each.predict(obs)
         with pytest.raises(ValueError, match="action_mask=True"):
-            each.export()
+            each.export(action_mask=False)
+    masks = torch.eye(2, dtype=torch.bool)
+    assert learner.export().module()(torch.ones(2, 2), action_mask=masks).tolist() == [0, 1]
 
 
 def test_a_mask_in_the_observation_needs_no_argument():
