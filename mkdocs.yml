@@ -3,7 +3,7 @@ site_description: Asynchronous reinforcement learning on CPUs
 use_directory_urls: false # So that site/index.html opens without a server.
 strict: true
 hooks: [scripts/manual.py]
-watch: [asyncrl, README.md, CHANGELOG.md]
+watch: [asyncrl, README.md, CHANGELOG.md, CONTRIBUTING.md]
 
 nav:
   - Home: index.md
@@ -23,6 +23,7 @@ nav:
       - from-pfrl.md
   - Prepare an env:
       - your-own.md
+      - envs.md
       - wrappers.md
       - atari.md
   - Reference: # scripts/manual.py adds the generated pages.
@@ -32,6 +33,7 @@ nav:
       - results.md
       - CHANGELOG.md
       - architecture.md
+      - CONTRIBUTING.md
 
 validation:
   omitted_files: warn

@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 (VERSION,) = re.findall(r'__version__ = "(.+)"', (HERE / "asyncrl/__init__.py").read_text())
 
-# docs/architecture.md says how these lower bounds are tested.
+# CONTRIBUTING.md says how these lower bounds are tested.
 setup(
     name="asyncrl",
     version=VERSION,

@@ -23,7 +23,7 @@ from asyncrl.config.run import FOR_WORKERS
 from asyncrl.config.settings import declared
 
 ROOT = Path(__file__).parents[1]
-ROOT_PAGES = {"index.md": "README.md", "CHANGELOG.md": "CHANGELOG.md"}
+ROOT_PAGES = {"index.md": "README.md"} | {x: x for x in ("CHANGELOG.md", "CONTRIBUTING.md")}
 WRAPPED_CELLS = "\n.rst-content table.docutils td { white-space: normal; }\n"
 # A class lists the members that it defines with a docstring. These classes have methods that are
 # only for the trainer, or inherit some that are for users, so they list only those named.
