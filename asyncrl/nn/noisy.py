@@ -31,7 +31,7 @@ class FactorizedNoisyLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         outputs, inputs = self.sigma.weight.shape
         normal = self.sigma.weight.new_empty(inputs + outputs).normal_()
-        before, after = torch.copysign(normal.abs().sqrt(), normal).split([inputs, outputs])
+        before, after = (normal.sign() * normal.abs().sqrt()).split([inputs, outputs])
         # The noise has rank 1, so it can scale the inputs and outputs instead of every weight.
         return self.mu(x) + self.sigma(x * before) * after
 
