@@ -108,7 +108,7 @@ class Export:
         if wanted is not None:
             raise ValueError(
                 "The agent trained with action masks, so it never learned to avoid illegal "
-                "actions. Export it with action_mask=True."
+                "actions. Export it with action_mask=True, or --action-mask."
             )
         return True, False
 

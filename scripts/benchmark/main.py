@@ -168,6 +168,10 @@ def measure_leaks(args: argparse.Namespace) -> None:
     subprocess.run([sys.executable, HERE / "leaks.py"], check=True)
 
 
+def measure_serving(args: argparse.Namespace) -> None:
+    subprocess.run([sys.executable, HERE / "serving.py"], check=True)
+
+
 def train_ppo(args: argparse.Namespace) -> None:
     subprocess.run([PEER_PYTHON, HERE / "peers.py", "Pong", str(args.seconds)], check=True)
 
@@ -181,6 +185,7 @@ MODES = {
     "scaling": measure_scaling,
     "guards": measure_guards,
     "leaks": measure_leaks,
+    "serving": measure_serving,
     "ppo": train_ppo,
 }
 
