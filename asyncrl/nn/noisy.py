@@ -1,6 +1,5 @@
 """Dense layers with learned noise on their weights (Fortunato et al. 2018)."""
 
-import torch
 from torch import Tensor, nn
 
 from asyncrl.checks import real_number
