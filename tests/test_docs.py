@@ -65,6 +65,12 @@ def test_ones_own_env_model_and_agent(run_program):
     assert min(map(run_program, programs)) > 0.8  # A random policy finds 6 coins in 10.
 
 
+@pytest.mark.slow
+def test_an_exported_policy_plays(run_program):
+    run_commands("export.md")
+    assert run_program(blocks("export.md", "python")[0]) > 100
+
+
 def test_the_sample_config_trains():
     Path("sample.toml").write_text(blocks("command.md", "toml")[0])
     main(["train", "--config", "sample.toml", "--outdir", "a"])
