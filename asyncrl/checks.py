@@ -87,9 +87,18 @@ def _packages_of(extra: str) -> str:
 
 
 def require_env_maker(make_env: Any) -> None:
+    _require_arguments("make_env", make_env, "index", "test")
+
+
+def require_step_hook(hook: Any) -> None:
+    _require_arguments("A step hook", hook, "env", "agent", "step")
+
+
+def _require_arguments(name: str, function: Any, *arguments: str) -> None:
     try:
-        inspect.signature(make_env, follow_wrapped=False).bind(0, False)
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
     except TypeError:
-        raise TypeError(f"make_env is {make_env!r}; pass a function of (index, test).") from None
+        wanted = ", ".join(arguments)
+        raise TypeError(f"{name} is {function!r}; pass a function of ({wanted}).") from None
     except ValueError:  # Native code may have no signature.
         pass

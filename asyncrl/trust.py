@@ -1,4 +1,4 @@
-"""A stored run names the code that makes its env. That runs only if this user has named it too.
+"""A stored run names code, such as its env. That runs only if this user has named it too.
 
 Each thing that the user names gets a small file in their own data folder. So a run can be
 moved, and nothing inside one can vouch for it.
@@ -20,6 +20,8 @@ from asyncrl.credentials import HIDDEN, hide, secrets_in
 
 _logger = logging.getLogger(__name__)
 _CODE_OR_FILE = re.compile(r"[:/\\]|\w\.[A-Za-z_]")
+_ONLY_BY_SET = ("phi", "agent_class")
+UNNAMED = "You have not named that on this machine, so nothing was run."
 _OWN_CLUSTERS = ("off", "local", "auto")
 
 
@@ -30,12 +32,26 @@ class UntrustedError(ValueError):
         flags: What to add to the command, to name it.
     """
 
-    def __init__(self, wish: str, setting: str, value: str) -> None:
-        self.wish, self.flags = wish, [f"--{setting}", value]
+    def __init__(self, wish: str, *named: tuple[str, str]) -> None:
+        self.wish, self.named = wish, named
+        pairs = [
+            [f"--{k}", x] if k not in _ONLY_BY_SET else ["--set", f"{k}={x}"] for k, x in named
+        ]
+        self.flags = [word for pair in pairs for word in pair]
+        keywords = ", ".join(f"{key}={name!r}" for key, name in named)
         super().__init__(
-            f"{wish} If you trust that, name it: {setting}={value!r} in Python, or "
+            f"{wish} {UNNAMED} If you trust it, name it: {keywords} in Python, or "
             f"{shlex.join(self.flags)} in a command."
         )
+
+
+def trust_code(name: str, folder: str) -> None:
+    """Note that the user has named this function or class, whose module is found from `folder`."""
+    _record("code", name, folder)
+
+
+def is_trusted_code(name: str, folder: str) -> bool:
+    return _path("code", name, folder).exists()
 
 
 def trust_env(name: str, arguments: Mapping[str, Any], folder: str | None) -> None:
@@ -57,12 +73,7 @@ def require_trusted_env(
             return place
     place = f", from {folder!r}" if folder else ""
     deed = f"import and run {name!r}{place}" if ":" in name else f"make {name!r}"
-    raise UntrustedError(
-        f"{source} wants to {deed}{describe_arguments(arguments)}. You have not named that on "
-        "this machine, so nothing was run.",
-        "env",
-        name,
-    )
+    raise UntrustedError(f"{source} wants to {deed}{describe_arguments(arguments)}.", ("env", name))
 
 
 def trust_address(setting: str, address: str | None) -> None:
@@ -76,8 +87,8 @@ def require_trusted_address(source: object, setting: str, address: str | None) -
     if address and HIDDEN in address:
         raise ValueError(f"{source} does not record the password in {address}; give --{setting}.")
     if address and address not in _OWN_CLUSTERS and not _path(setting, address).exists():
-        wish = f"{source} wants to connect to {address!r}. You have not named that on this machine."
-        raise UntrustedError(wish, setting, address)
+        wish = f"{source} wants to connect to {address!r}."
+        raise UntrustedError(wish, (setting, address))
 
 
 def describe_arguments(arguments: Mapping[str, Any]) -> str:

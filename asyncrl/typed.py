@@ -39,8 +39,9 @@ def typed(declared: _Declared) -> _Declared:
 
 def kinds_of(*declared: Callable[..., Any]) -> dict[str, Any]:
     """The types of their arguments. Of two with one name, the last holds."""
-    signatures = map(inspect.signature, declared)
-    return {name: x.annotation for each in signatures for name, x in each.parameters.items()}
+    parameters = [x for each in declared for x in inspect.signature(each).parameters.values()]
+    starred = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+    return {x.name: x.annotation for x in parameters if x.kind not in starred}
 
 
 def converted(settings: Mapping[str, Any], kinds: Mapping[str, Any]) -> dict[str, Any]:

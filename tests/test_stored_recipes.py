@@ -56,13 +56,13 @@ def test_a_change_on_load_beats_a_format_1_checkpoint(old_run):
 
 
 @pytest.mark.parametrize(
-    ("env", "settings"), [(Catch, {}), ("Pong", {"fast_preset": False, "recurrent": True})]
+    ("env", "settings"), [(Catch, {}), ("Pong", {"preset": "plain", "recurrent": True})]
 )
 def test_the_layers_that_format_1_recorded_for_an_image_were_never_built(tmp_path, env, settings):
     learner = Learner("a3c", env, outdir=tmp_path, max_episode_len=5, **settings)
     learner.learn(5, mode="in-process", eval_interval=100, verbose=False)
     config = tomllib.loads((tmp_path / "run.toml").read_text())
-    config["agent"].pop("fast_preset", None)
+    config["agent"].pop("preset", None)
     config["agent"]["hidden_sizes"] = [64, 64]
     (tmp_path / "run.toml").write_text(tomli_w.dumps(config | {"format": 1, "workers": 2}))
     loaded = Learner.load(tmp_path, env)

@@ -200,6 +200,11 @@ class ACER(RolloutAgent):
     def _check_output(self, output: Any, action_space: gym.Space[Any]) -> None:
         check_acer(output, action_space)
 
+    def describe_parts(self) -> dict[str, Any]:
+        if (buffer := self.replay_buffer) is not None and buffer.capacity:
+            return super().describe_parts() | {"replay_capacity": buffer.capacity}
+        return super().describe_parts() | {"replay_buffer": None if buffer is None else ...}
+
     def _check_replay(self) -> None:
         buffer = self.replay_buffer
         if not isinstance(buffer, EpisodicReplayBuffer | None):

@@ -51,6 +51,7 @@ class Agent(ActorLearner, abc.ABC):
         act_deterministically: Whether evaluation takes the likeliest action. None: it tries
             both ways, and notes the better in `found_deterministic`, which is saved.
         defaulted: The settings that a recipe chose. A resume takes the run's own instead.
+        given: The settings that `make_agent` got, with `...` for each that is an object.
         overridden: Names of settings that the next resume must leave as they are.
     """
 
@@ -61,6 +62,7 @@ class Agent(ActorLearner, abc.ABC):
     act_deterministically: bool | None = False
     found_deterministic: bool | None = None
     defaulted: Mapping[str, Any] = {}
+    given: Mapping[str, Any] | None = None
     overridden: frozenset[str] = frozenset()
     last_step: LastStep | None = None
     model_copies: tuple[str, ...] = ()  # Saved attributes that start as copies of `model`.
@@ -176,6 +178,7 @@ class Agent(ActorLearner, abc.ABC):
             )
 
     def make_manifest(self) -> dict[str, Any]:
+        recipe = self.describe_parts() if self.given is None else self.given
         return {
             "format": saved_agent.FORMAT,
             "asyncrl": asyncrl.__version__,
@@ -186,8 +189,14 @@ class Agent(ActorLearner, abc.ABC):
             "deterministic": self.found_deterministic,
             "spaces": None,
             "network": self.network_spec,
+            "recipe": {k: x for k, x in recipe.items() if x is not ...},
+            "objects": [name for name, value in recipe.items() if value is ...],
             "metadata": self.metadata,
         }
+
+    def describe_parts(self) -> dict[str, Any]:
+        """The settings with which `make_agent` would give a hand-built agent's other parts."""
+        return {"agent_class": ...}
 
     def make_snapshot(self) -> Self:
         """A separate agent, whose state no other process can change."""

@@ -15,7 +15,7 @@ from asyncrl.agents.experience import Move
 from asyncrl.agents.history import choose_window, following
 from asyncrl.agents.imitation import Imitation
 from asyncrl.checks import nearest_count, one_of, real_number, whole_number
-from asyncrl.explorers import AdditiveOU, Explorer, Greedy, ParameterNoise
+from asyncrl.explorers import AdditiveOU, Explorer, Greedy, LinearDecayEpsilonGreedy, ParameterNoise
 from asyncrl.explorers.epsilon_greedy import EpsilonGreedy
 from asyncrl.losses.td import Batch, Margin, TdLoss
 from asyncrl.masks import Legal, legal_now, random_legal
@@ -178,6 +178,19 @@ class DQN(ApeXAgent):
             self.progress.add(DUE, round(self.n_times_update))
         while not self._has_learner and self.has_update_due():
             self._update()
+
+    def describe_parts(self) -> dict[str, Any]:
+        buffer, explorer = self.replay_buffer, self.explorer
+        parts = super().describe_parts() | {"explorer": ..., "replay_buffer": ...}
+        if type(buffer) is ReplayBuffer and buffer.capacity:
+            del parts["replay_buffer"]
+            parts |= {"replay_capacity": buffer.capacity, "num_steps": buffer.num_steps}
+        if type(explorer) is LinearDecayEpsilonGreedy:
+            parts |= {"explorer": "epsilon-greedy", "start_epsilon": explorer.start_epsilon}
+            parts |= {"final_epsilon": explorer.end_epsilon}
+            parts |= {"final_exploration_steps": explorer.decay_steps}
+        aids = [name for name in ("hindsight", "demonstrations") if getattr(self, name) is not None]
+        return parts | dict.fromkeys(aids, ...)
 
     def _store(self, obs: Any, reward: float, done: bool, reset: bool, info: Any) -> None:
         if self._last is None:

@@ -36,15 +36,15 @@ def require_served(algorithm: str, action_space: gym.Space[Any]) -> None:
     raise MisfitError(f"{algorithm} cannot serve the action space {action_space}. {remedy}.")
 
 
-def run_once(run_model: Callable[[], Any]) -> Any:
+def run_once(run_model: Callable[[], Any], name: str = "model") -> Any:
     try:
         return run_model()
     except MisfitError:
         raise
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
         cause = " ".join(str(error).split())
         raise MisfitError(
-            f"The model does not take this env's observations: {cause}. "
+            f"The {name} does not take this env's observations: {cause}. "
             "Size its first layers from env.observation_space, and let phi return float32."
         ) from error
 

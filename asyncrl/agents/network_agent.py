@@ -16,6 +16,8 @@ from asyncrl.network.inputs import CPU
 from asyncrl.network.network import Setup
 from asyncrl.network.warm_up import warm_up
 from asyncrl.nn import InputNormalization, RunningNormalization
+from asyncrl.optimizers.shared import BY_NAME
+from asyncrl.utils.batch import identity
 
 
 class NetworkAgent(Agent):
@@ -65,6 +67,11 @@ class NetworkAgent(Agent):
     def saved_parts(self) -> dict[str, Any]:
         self.publish_state()
         return super().saved_parts()
+
+    def describe_parts(self) -> dict[str, Any]:
+        names = {kind: name for name, kind in BY_NAME.items()}
+        parts = {"model": ..., "optimizer": names.get(type(self.optimizer), ...)}
+        return parts if self.phi is identity else parts | {"phi": ...}
 
     def publish_state(self) -> None:
         self._publish(everything=True)

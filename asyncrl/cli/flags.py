@@ -60,8 +60,7 @@ def _train(command: Parser) -> None:
 
 def _resume(command: Parser) -> None:
     command.add_argument("run", metavar="RUN", help="a run's folder")
-    add_flags(command, {"env": Setting("name the env of a run from elsewhere, to trust it")})
-    _add_pairs(command, "--env-arg", "env_args", _CREDENTIAL)
+    _add_names(command, "name the run's env, if it has no name or is from elsewhere")
     for title in ("how long", "running"):
         group = GROUPS[title].items()
         own = {name: dataclasses.replace(x, default=None, shown=None) for name, x in group}
@@ -76,10 +75,17 @@ def _add_player(command: Parser, episodes: str, **more: Setting) -> None:
         "episodes": Setting("how many games", shown=episodes, kind=int),
         "seed": _SEED,
         "sample": Setting(sample, shown="as in evaluation", kind=bool),
-        "env": Setting("play another env, or name the run's own to trust it"),
     }
     add_flags(command, flags | more)
-    _add_pairs(command, "--env-arg", "env_args", _CREDENTIAL)
+    _add_names(command, "play another env, or name the run's own")
+
+
+def _add_names(command: Parser, env: str) -> None:
+    group = command.add_argument_group("what the run could not save, or you have yet to trust")
+    code = {x: dataclasses.replace(FLAGS[x], help=f"the run's {x}") for x in ("model", "encoder")}
+    add_flags(group, {"env": Setting(env), **code})
+    _add_pairs(group, "--set", "agent", "such as phi=mine:scale or agent_class=mine:MyA3C")
+    _add_pairs(group, "--env-arg", "env_args", _CREDENTIAL)
 
 
 def _eval(command: Parser) -> None:
@@ -105,10 +111,9 @@ def _export(command: Parser) -> None:
         "out": Setting("an .onnx or a .pt2", metavar="FILE", shown="policy.onnx"),
         "sample": Setting(sample, shown="as in evaluation", kind=bool),
         "action_mask": Setting("take one as an input", shown="as in training", kind=bool),
-        "env": Setting("name the run's env, to trust it"),
     }
     add_flags(command, flags)
-    _add_pairs(command, "--env-arg", "env_args", _CREDENTIAL)
+    _add_names(command, "name the run's env")
 
 
 def _play(command: Parser) -> None:
@@ -146,7 +151,7 @@ _COMMANDS = {
 }
 
 
-def _add_pairs(command: Parser, flag: str, name: str, help: str) -> None:
+def _add_pairs(command: Any, flag: str, name: str, help: str) -> None:
     def read(words: str) -> tuple[str, Any]:
         key, is_pair, value = words.partition("=")
         if not (key and is_pair):

@@ -14,7 +14,7 @@ from pathlib import Path
 from asyncrl.cli.flags import read_flags
 from asyncrl.credentials import hide, hide_in_command, secrets_in
 from asyncrl.errors import WorkerError
-from asyncrl.trust import UntrustedError
+from asyncrl.trust import UNNAMED, UntrustedError
 
 _MODULES = {"train": "train", "resume": "train", "eval": "evaluate"}
 _LIBRARIES = (
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if isinstance(error, UntrustedError):
             again = ["asyncrl", *(sys.argv[1:] if argv is None else argv), *error.flags]
             command = shlex.join(hide_in_command(again))
-            sys.exit(f"error: {error.wish} If you trust it, name it:\n  {command}")
+            sys.exit(f"error: {error.wish} {UNNAMED} If you trust it, name it:\n  {command}")
         sys.exit(hide(explain(error), secrets_in(dict(vars(args).get("env_args", ())))))
 
 

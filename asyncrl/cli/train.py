@@ -10,14 +10,18 @@ from pathlib import Path
 
 from asyncrl.callbacks import Callback, Evaluation, Run
 from asyncrl.cli.evaluate import describe_mean, play_fresh_games, usual_games
-from asyncrl.config.options import KEYS, TABLES
+from asyncrl.cli.trained import named_parts
+from asyncrl.config.options import KEYS, TABLES, checked_value
 from asyncrl.config.toml_file import RUN_FILE, Config, merged, read_config
 from asyncrl.experiments.evaluation import summarise
+from asyncrl.experiments.store.remote import SECONDS_TO_ANSWER, Remote
 from asyncrl.experiments.store.run_folder import holds_run
 from asyncrl.learner.experiment import Experiment, Source
+from asyncrl.learner.own_code import OF_THE_AGENT
 from asyncrl.learner.policy_file import read_policy
 from asyncrl.learner.stored_settings import find_run, gathered, with_credentials
 from asyncrl.learner.training import moved
+from asyncrl.storage.folders import replace_files
 from asyncrl.storage.saved_agent import find_saved_agent, read_manifest, read_weights
 
 _FRESH_EVALUATIONS = 5  # The last word on a run is worth so many evaluations' games.
@@ -30,8 +34,13 @@ def run_train(args: argparse.Namespace) -> None:
     if env and env != saved.get("env"):
         saved.pop("env_path", None)
     flags = gathered(given)  # The agent's go on after a stored run's have been migrated.
-    changes = flags.pop("agent")
-    config = merged(moved(saved, {"mode": given["mode"]}) if "mode" in given else saved, flags)
+    changes = flags.pop("agent") | ({"hook": args.hook} if args.hook else {})
+    if args.algorithm:
+        flags["algorithm"] = checked_value("algorithm", args.algorithm)
+        saved.get("agent", {}).pop("agent_class", None)
+        changes |= {"agent_class": args.algorithm} if ":" in args.algorithm else {}
+    replaced = {k: given[k] for k in given.keys() & {"mode", "eval_steps", "eval_episodes"}}
+    config = merged(moved(saved, replaced), flags)
     config |= {"env": env} if env else {}
     for name, example in [("algorithm", "a3c"), ("env", "CartPole-v1")]:
         if name not in config:
@@ -51,29 +60,36 @@ def run_train(args: argparse.Namespace) -> None:
         path = Path(config["load"])
         save = find_saved_agent(path) if path.is_dir() else None
         experiment.take_weights(read_weights(save) if save else read_policy(path).weights, path)
-    _train(experiment, outdir, args.ray)
+    _train(experiment, outdir, args)
 
 
 def run_resume(args: argparse.Namespace) -> None:
-    folder, saved = find_run(Path(args.run).expanduser())
-    _require_no_objects(saved, folder / RUN_FILE)
+    path, parts = Path(args.run).expanduser(), named_parts(args)
+    if args.mirror and not (path / RUN_FILE).exists():  # As on a new machine.
+        store = Remote(args.mirror, {})
+        if content := store.ask(lambda: store.read_if_present(RUN_FILE), SECONDS_TO_ANSWER):
+            replace_files(path, {RUN_FILE: content})
+    folder, saved = find_run(path)
     saved.pop("outdir", None)
-    changes = {name: value for name, value in _given(args).items() if name not in (*TABLES, "env")}
-    experiment = Experiment(
-        moved(with_credentials(saved, dict(args.env_args)), changes), args.env, Source(folder)
-    )
+    for name in parts.keys() - {*OF_THE_AGENT, "hook", *saved.get("python_only", ())}:
+        raise ValueError(f"A run keeps its {name}; to change it, train a new one with --load RUN.")
+    changes = {k: x for k, x in _given(args).items() if k not in (*TABLES, *parts, "env")}
+    config = moved(with_credentials(saved, dict(args.env_args)), changes)
+    experiment = Experiment(config, args.env, Source(folder), parts)
     experiment.go_on_with(folder)
     if args.steps and args.steps < experiment.steps:
         raise ValueError(
             f"--steps is {args.steps}, but the run is past that, at {experiment.steps}."
         )
-    _train(experiment, folder, args.ray)
+    _train(experiment, folder, args)
 
 
 def _read_config(path: Path) -> tuple[Config, Source | None]:
     """A run's own file counts as that run, which may be a stranger's. Any other is the user's."""
     config = read_config(path)
-    if "env_path" in config or (path.name == RUN_FILE and holds_run(path.parent)):
+    if config.keys() & {"env_path", "code_path"} or (
+        path.name == RUN_FILE and holds_run(path.parent)
+    ):
         return config, Source(path)
     config.pop("format", None)
     return config, None
@@ -87,9 +103,10 @@ class _Means(Callback):
         self.means.append(evaluation.mean)
 
 
-def _train(experiment: Experiment, outdir: Path, ray: str | None) -> None:
+def _train(experiment: Experiment, outdir: Path, args: argparse.Namespace) -> None:
     start, evaluations = experiment.steps, _Means()
-    options, resume = {"ray": ray} if ray else {}, _command("resume", outdir)
+    options = {name: vars(args)[name] for name in ("ray", "mirror") if vars(args)[name]}
+    resume = _command("resume", outdir)
     experiment.train(outdir.absolute(), options, [evaluations], resume_command=resume)
     if evaluations.means and not any(map(math.isfinite, evaluations.means)):
         raise ValueError("No evaluation had a finite score; look for NaN in the env's rewards.")
@@ -104,7 +121,7 @@ def _train(experiment: Experiment, outdir: Path, ray: str | None) -> None:
 def _report_best(experiment: Experiment, outdir: Path) -> None:
     """By new games, since the best of many noisy evaluations is partly luck."""
     experiment.agent.load(best := find_saved_agent(outdir))
-    usual = experiment.config["eval_episodes"]
+    usual = experiment.config.get("eval_episodes", 1)
     count = max(usual, min(_FRESH_EVALUATIONS * usual, usual_games(experiment)))
     stats = summarise(play_fresh_games(experiment, count, experiment.config["seed"]))
     print(

@@ -19,12 +19,17 @@ def load_trained(args: argparse.Namespace) -> Experiment:
         if not (saves := numbered_saves(find_run(source)[0])):
             raise ValueError(f"{source} has no checkpoint yet; leave --last out.")
         source = saves[0][1]
-    trained = Experiment.load(source, args.env, env_args=dict(args.env_args))
+    trained = Experiment.load(source, args.env, named_parts(args), dict(args.env_args))
     if args.sample is not None and "act_deterministically" in trained.agent.hyperparameters:
         trained.agent.act_deterministically = not args.sample
     elif args.sample:
         raise ValueError("A Q-learner has no policy to draw from; leave --sample out.")
     return trained
+
+
+def named_parts(args: argparse.Namespace) -> dict[str, Any]:
+    flags = {name: vars(args).get(name) for name in ("model", "encoder", "hook")}
+    return dict(args.agent) | {name: value for name, value in flags.items() if value}
 
 
 def seed_games(seed: int | None) -> int:

@@ -6,25 +6,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from asyncrl.checks import MAX_ACTORS
+from asyncrl.config.algorithms import ALGORITHMS
 from asyncrl.config.run import RunConfig
-from asyncrl.config.settings import ANY, Name, Setting, declared
+from asyncrl.config.settings import ANY, Setting, declared
 
-# Only for --help, which must not import torch. The presets have the table.
-_SOME_ALGORITHMS = "a3c, acer, one-step-q, one-step-sarsa, n-step-q, dqn or impala"
 # The command's name for a field of RunConfig, where the two differ.
 SPELLINGS = {
     "processes": "workers",
     "eval_n_episodes": "eval_episodes",
+    "eval_n_steps": "eval_steps",
     "use_tensorboard": "tensorboard",
 }
-_ONLY_FOR_THE_TRAINER = (
-    "synchronous",  # It is a `mode`.
-    "successful_score",  # `stop_at` does more.
-    "eval_n_steps",
-    "max_updates",
-    "mirror",
-    "profile",
-)
 # `learner.training` fills these defaults in, by the env, the agent and the machine.
 _DIFFERENCES: dict[str, dict[str, Any]] = {
     "steps": {"shown": "2e5, or 1e7 for Atari"},
@@ -38,7 +30,7 @@ _DIFFERENCES: dict[str, dict[str, Any]] = {
 _OF_THE_RUN = {
     SPELLINGS.get(name, name): dataclasses.replace(declaration, **_DIFFERENCES.get(name, {}))
     for name, declaration in declared(RunConfig).items()
-    if declaration.flag and name not in _ONLY_FOR_THE_TRAINER
+    if declaration.flag and name != "synchronous"  # That is a `mode`.
 }
 
 # These may change when a run is resumed.
@@ -55,6 +47,12 @@ RUNNING = {
     "mode": Setting("how to update", default="async", kind=Literal["async", "sync", "in-process"]),
     **{name: x for name, x in _OF_THE_RUN.items() if name not in ("steps", "max_episode_len")},
 }
+HOOK = Setting(
+    "call this function as (env, agent, step) after each step; may be repeated",
+    metavar="MODULE:NAME",
+    kind=Sequence[str],
+    is_repeated=True,
+)
 # These are the run's for good.
 START = {
     "outdir": Setting("the run's folder", metavar="DIR", shown="a new one in runs/"),
@@ -63,8 +61,14 @@ START = {
     "max_episode_len": _OF_THE_RUN["max_episode_len"],
 }
 AGENT = {
+    "preset": Setting(
+        "fast or paper for Atari, or plain", shown="fast for a3c and impala on Atari"
+    ),
+    "model": Setting("your function of (observation_space, action_space)", metavar="MODULE:NAME"),
+    "encoder": Setting("or one for the body alone, under the usual heads", metavar="MODULE:NAME"),
     "lr": Setting("the learning rate", metavar="RATE", kind=float),
     "gamma": Setting("the discount", 0, 1, metavar="G", kind=float),
+    "t_max": Setting("the most steps between updates", kind=int),
     "hidden_sizes": Setting(
         "the dense layers", 1, 2**16, shown="64 64, or 256 for an image", kind=Sequence[int]
     ),
@@ -86,18 +90,17 @@ DQN = {
 GROUPS = {
     "how long": LENGTH,
     "the start": START,
-    "running": RUNNING,
+    "running": RUNNING | {"hook": HOOK},
     "the agent": AGENT,
     "for dqn": DQN,
 }
 FLAGS = {name: declaration for group in GROUPS.values() for name, declaration in group.items()}
 TABLES = ("agent", "env_args")
 KEYS = {
-    "algorithm": Setting(
-        f"the agent, such as {_SOME_ALGORITHMS}", metavar="ALGO", flag="", kind=Name
-    ),
+    "algorithm": Setting(f"{', '.join(ALGORITHMS)}, or module:Class", metavar="ALGO", flag=""),
     "env": Setting("a Gymnasium id, an Atari game, or module:factory for your own", flag=""),
     "env_path": Setting("where the env's module is looked for", flag=None),
+    "code_path": Setting("and the modules of the model and the hooks", flag=None),
     "python_only": Setting("the settings that were objects", flag=None, kind=Sequence[str]),
     "hidden_env_args": Setting("those that held a credential", flag=None, kind=Sequence[str]),
     **FLAGS,
@@ -105,6 +108,8 @@ KEYS = {
 
 
 def checked_value(name: str, value: Any) -> Any:
+    if name == "algorithm" and ":" not in str(value):
+        return Setting("", kind=Literal[*ALGORITHMS]).check(name, value)
     return KEYS[name].check(name, value)
 
 

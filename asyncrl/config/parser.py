@@ -6,7 +6,7 @@ import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NoReturn, Self
 
-from asyncrl.config.options import did_you_mean
+from asyncrl.config.options import HOOK, did_you_mean
 from asyncrl.config.run import RunConfig
 from asyncrl.config.settings import Setting, declared
 
@@ -43,6 +43,8 @@ def _how_to_read(declaration: Setting) -> dict[str, Any]:
     class Checked(argparse.Action):
         def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
             try:
+                if declaration.is_repeated:
+                    value = [*(getattr(args, self.dest) or ()), value]
                 if value is not None:
                     setattr(args, self.dest, declaration.check(flag or self.dest, value))
             except ValueError as error:
@@ -54,6 +56,7 @@ def _how_to_read(declaration: Setting) -> dict[str, Any]:
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     usual = f"{{{','.join(parts)}}}" if origin is Literal else None if kind is str else "N"
     count = {Sequence: "+", tuple: len(parts)}.get(origin)
+    count = None if declaration.is_repeated else count
     return {"action": Checked, "metavar": declaration.metavar or usual, "nargs": count}
 
 
@@ -71,6 +74,8 @@ class ScriptFlags(RunConfig):
         "eval_n_episodes": "eval_n_runs",
     }
     left_out: ClassVar[Iterable[str]] = ()
+
+    hook: Sequence[str] | None = dataclasses.field(default=None, metadata={Setting: HOOK})
 
     @classmethod
     def flags(cls) -> dict[str, Setting]:

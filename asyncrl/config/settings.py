@@ -16,9 +16,6 @@ from asyncrl.typed import convert, read_value
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 ANY = -math.inf  # As the lowest of a float.
 
-# A choice from a table that a higher layer holds and checks. It is spelt as a Literal is.
-Name = typing.NewType("Name", str)
-
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
@@ -30,6 +27,7 @@ class Setting:
         shown: What --help calls the default, where the value does not say it.
         flag: "--" for an option, "" for a positional argument, and None for Python only.
         words: Text that stands for a number, such as "auto".
+        is_repeated: A list's flag takes one value, and may be given again.
         kind: The field's type, without any `| None`.
     """
 
@@ -40,6 +38,7 @@ class Setting:
     shown: str | None = None
     flag: str | None = "--"
     words: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    is_repeated: bool = False
     kind: Any = str
     default: Any = None
     is_optional: bool = False
@@ -70,8 +69,6 @@ class Setting:
             bounds = {"lowest": self.lowest, "highest": self.highest}
             return check(name, number, **{k: x for k, x in bounds.items() if x is not None})
         usual = value.lower().replace("_", "-") if isinstance(value, str) else value
-        if kind is Name:
-            return check_text(name, usual)
         if typing.get_origin(kind) is Literal:
             choices = typing.get_args(kind)
             return one_of(name, usual if usual in choices else value, *choices)

@@ -1,7 +1,7 @@
 """Running agents: training, evaluation, hooks and output folders."""
 
 from asyncrl.experiments.demonstrate import record_demonstrations
-from asyncrl.experiments.evaluation import eval_performance
+from asyncrl.experiments.evaluation import eval_performance, play_demo
 from asyncrl.experiments.hooks import EvaluationHook, LinearInterpolationHook, StepHook
 from asyncrl.experiments.store.output_dir import prepare_output_dir
 from asyncrl.experiments.train_async import train_agent_async
@@ -13,6 +13,7 @@ __all__ = [
     "LinearInterpolationHook",
     "StepHook",
     "eval_performance",
+    "play_demo",
     "prepare_output_dir",
     "record_demonstrations",
     "saved_metadata",

@@ -45,8 +45,36 @@ def eval_performance(
     return stats
 
 
+def play_demo(env: Any, agent: Agent, n_steps: int | None, n_episodes: int | None) -> None:
+    """Play as `eval_performance` does. Print each score as it comes, and then a summary.
+
+    After Ctrl-C, the summary is of the games so far.
+    """
+    n_steps, n_episodes = check_length("n_steps", n_steps, "n_episodes", n_episodes)
+    games: list[Game] = []
+
+    def show(game: Game) -> None:
+        games.append(game)
+        print(f"Game {len(games)} scored {game.score:.5g} in {game.steps:,} steps.", flush=True)
+
+    seed, length = seed_unless_seeded(env, derive_seed(last_seed())), None
+    try:
+        games = play_afresh(Player(env, None, agent), agent, n_steps, n_episodes, seed, show)
+        length = n_steps and f"n_steps: {n_steps}"
+    finally:
+        if games:
+            stats = summarise(games)
+            scores = " ".join(f"{name}: {stats[name]}" for name in ("mean", "median", "stdev"))
+            print(length or f"n_runs: {len(games)}", scores, flush=True)
+
+
 def play_afresh(
-    player: Player, agent: Agent, n_steps: int | None, n_episodes: int | None, seed: int | None
+    player: Player,
+    agent: Agent,
+    n_steps: int | None,
+    n_episodes: int | None,
+    seed: int | None,
+    note_game: Callable[[Game], None] = lambda game: None,
 ) -> list[Game]:
     """Play outside a run. An agent that no evaluation has tried both ways is tried first."""
     found = agent.found_deterministic
@@ -55,7 +83,7 @@ def play_afresh(
             try_both_ways(player, agent, n_steps, n_episodes, seed, keep_going=lambda: True)
         else:
             player.reset(seed)
-        return play_games(player, agent, n_steps, n_episodes, keep_going=lambda: True)
+        return play_games(player, agent, n_steps, n_episodes, lambda: True, note_game=note_game)
     finally:
         agent.found_deterministic = found  # It may learn more before it plays again.
 
@@ -96,6 +124,7 @@ def play_games(
     n_episodes: int | None,
     keep_going: Callable[[], bool],
     note_info: Callable[[Mapping[str, Any]], None] = lambda info: None,
+    note_game: Callable[[Game], None] = lambda game: None,
 ) -> list[Game]:
     """Play from a freshly reset `player`. Gives no games if `keep_going` says to stop.
 
@@ -116,6 +145,7 @@ def play_games(
             observe(player.obs, reward, done, reset or steps == n_steps, player.info)
             if game:
                 games.append(game)
+                note_game(game)
                 note_info(player.info)
     if not has_seen:
         raise MisfitError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncrl.agents import Agent
 from asyncrl.agents.actor_learner import LearnerPlan
-from asyncrl.checks import require_env_maker
+from asyncrl.checks import require_env_maker, require_step_hook
 from asyncrl.config import RunConfig
 
 
@@ -82,6 +82,8 @@ class Job:
         for hook in [*self.step_hooks, *self.evaluation_hooks]:
             if not callable(hook):
                 raise TypeError(f"The hook {hook!r} cannot be called; pass a function.")
+        for hook in self.step_hooks:
+            require_step_hook(hook)
 
     def _check_for_ray(self) -> None:
         if not self.agent.can_act_remotely:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import inspect
 import os
 import sys
@@ -19,6 +18,7 @@ from asyncrl.episodes import require_single, wrappers_of
 from asyncrl.errors import MisfitError
 from asyncrl.learner import env_ids
 from asyncrl.learner.env_copies import EnvTemplate
+from asyncrl.named import import_module_of, module_of
 from asyncrl.typed import convert
 from asyncrl.wrappers import atari_wrappers
 from asyncrl.wrappers.base import require_frames
@@ -32,6 +32,7 @@ class EnvMaker:
     Attributes:
         name: The text that named it, if any did.
         folder: Where its module was looked for, besides Python's path.
+        wrap: Called as (env, test), for a preset's wrappers.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class EnvMaker:
         self.name = env if isinstance(env, str) else None
         self.folder = (folder or os.getcwd()) if self.name and ":" in self.name else None
         self.is_atari = self.name is not None and not self.folder and env_ids.is_atari(self.name)
+        self.wrap: Callable[[Any, bool], Any] | None = None
         self._label = self.name or getattr(env, "__name__", type(env).__name__)
         if not (self.name or callable(env) or isinstance(env, gym.Env)):
             raise TypeError(
@@ -71,7 +73,8 @@ class EnvMaker:
         for wrapper in own_limits if self.max_episode_len else ():
             wrapper._max_episode_steps = sys.maxsize  # Or it would cut a longer limit short.
         limit = self.max_episode_len or (None if own_limits or self.is_atari else _LONGEST_EPISODE)
-        return env if limit is None else gym.wrappers.TimeLimit(env, limit)
+        env = env if limit is None else gym.wrappers.TimeLimit(env, limit)
+        return self.wrap(env, test) if self.wrap else env
 
     def convert_arguments(self) -> dict[str, Any]:
         """Read text as the switch or the number that the env declares, so that "no" is false."""
@@ -103,7 +106,7 @@ class EnvMaker:
 
     def _own_source(self) -> tuple[str, bytes] | None:
         """The module's name and code, unless it is installed or part of a package."""
-        module = sys.modules.get(_module_of(self.name, self.folder)[0]) if self.folder else None
+        module = sys.modules.get(module_of(self._label, self.folder)[0]) if self.folder else None
         if module is None or module.__package__:
             return None
         path = Path(getattr(module, "__file__", None) or "")
@@ -152,34 +155,11 @@ def _as_declared(parameter: inspect.Parameter, words: str) -> Any:
     return words
 
 
-def _module_of(name: Any, folder: str) -> tuple[str, str]:
-    """The module's name, and the folder to look in."""
-    source = name.rpartition(":")[0]
-    if source.endswith(".py") or os.sep in source:
-        path = Path(folder, os.path.expanduser(source))
-        return path.name.removesuffix(".py"), str(path.parent)
-    return source, folder
-
-
 def _find_factory(name: str, folder: str | None) -> Callable[..., Any] | None:
     """None for an id, which is then registered."""
     if folder is None:
         return None
-    (source, folder), attribute = _module_of(name, folder), name.rpartition(":")[2]
-    if not all(part.isidentifier() or "-" in part for part in source.split(".")):
-        raise ValueError(f"{name!r} names no module; write it as in my_env:make_env.")
-    for place in (os.getcwd(), folder):
-        if place not in sys.path:
-            sys.path.insert(0, place)
-    try:
-        module = importlib.import_module(source)
-    except ModuleNotFoundError as error:
-        if not f"{source}.".startswith(f"{error.name}."):
-            raise
-        raise ValueError(
-            f"There is no {source}.py in {folder}, and no such module is installed. "
-            "Run this in the folder that holds it."
-        ) from None
+    module, (source, _, attribute) = import_module_of(name, folder), name.rpartition(":")
     factory = getattr(module, attribute, None)
     if env_ids.is_registering(factory):
         raise ValueError(f"{name} registers envs; name one of its ids, as in {source}:Id-v0.")

@@ -1,6 +1,7 @@
 """An agent, its env and the settings that describe both: what a `Learner` and the command share."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -9,27 +10,33 @@ from typing import Any, NamedTuple, Self
 
 from asyncrl import trust
 from asyncrl.callbacks import Callback, Run
-from asyncrl.checks import one_of
 from asyncrl.config.toml_file import RUN_FILE, Config, encode_config
 from asyncrl.credentials import HIDDEN
 from asyncrl.errors import MisfitError
 from asyncrl.experiments.store.run_folder import holds_run
-from asyncrl.learner import training
+from asyncrl.learner import own_code, training
 from asyncrl.learner.envs import EnvMaker
 from asyncrl.learner.migration import upgraded
 from asyncrl.learner.policy_file import PolicyFile, Spaces, read_policy
 from asyncrl.learner.stored_settings import find_run, gathered, plain, with_credentials
 from asyncrl.normalized import gathers_statistics
 from asyncrl.observations import numeric_part
-from asyncrl.presets import ALGORITHMS, recipes
+from asyncrl.presets import recipes
+from asyncrl.presets.algorithms import algorithm_of
+from asyncrl.presets.papers import gym_dqn_env
 from asyncrl.presets.sizes import limited_to
 from asyncrl.storage.folders import replace_files
-from asyncrl.storage.saved_agent import find_saved_agent, numbered_saves, read_weights
+from asyncrl.storage.saved_agent import (
+    find_saved_agent,
+    numbered_saves,
+    read_manifest,
+    read_weights,
+    was_deterministic,
+)
 from asyncrl.utils import set_random_seed
 
 _logger = logging.getLogger(__name__)
 _ONLY_FOR_TRAINING = ("demonstrations", "imitation", "gpu")
-_RECORDED = ("hidden_sizes", "hidden_size")  # In case a default changes.
 _IN_THE_WEIGHTS = ("c51", "centre_input", "input_scale")
 
 
@@ -47,7 +54,7 @@ class Experiment:
     Args:
         env: As the user gave it. None: the one that the settings name.
         source: Without one, the user has typed the settings.
-        changes: To the agent's settings.
+        changes: To the agent's settings, and under "hook" the names of hooks.
         to_train: If not, what only training needs is left until then.
 
     Attributes:
@@ -63,11 +70,11 @@ class Experiment:
         to_train: bool = True,
     ) -> None:
         self.config, self._env, self._source = gathered(config), env, source
-        one_of("algorithm", self.config.get("algorithm"), *ALGORITHMS)
         self.is_format_1, self._changes = config.get("format") == 1, dict(changes or {})
         self._maker: EnvMaker | None = None
         self.folder: Path | None = None
         self.steps = 0
+        self._find_code(to_train)
         if source and source.policy:
             self.spaces, self.is_atari = source.policy.spaces, source.policy.is_atari
             self._set_up(self.spaces, to_train)
@@ -103,13 +110,13 @@ class Experiment:
             loaded.agent.metadata.update(policy.metadata)
             return loaded
         folder, config = find_run(path)
-        if folder == path and not (numbered_saves(folder) or any(folder.glob("*/model.pt"))):
+        if folder == path and not (numbered_saves(folder) or any(folder.glob("**/model.*"))):
             raise ValueError(f"The run in {folder} has no save yet; wait for one, or resume it.")
         save, config = find_saved_agent(path), with_credentials(config, env_args or {})
         loaded = cls(config, env, Source(folder, read_weights(save)), changes, to_train=False)
         rate = loaded.agent.optimizer.defaults["lr"]
         try:
-            loaded.agent.load(save)
+            loaded.take_save(save)
         except MisfitError as error:
             if env is None:
                 raise
@@ -124,7 +131,9 @@ class Experiment:
         config, agent = plain(self.config), self.agent
         kept = {k: x for k, x in config["agent"].items() if k not in _ONLY_FOR_TRAINING}
         names = ("algorithm", "env", "env_args", "hidden_env_args", "max_episode_len", "seed")
-        config = {name: config[name] for name in names if name in config} | {"agent": kept}
+        objects = [name for name in config.get("python_only", ()) if name in own_code.OF_THE_AGENT]
+        config = {name: config[name] for name in (*names, "code_path") if name in config}
+        config |= {"agent": kept} | ({"python_only": objects} if objects else {})
         state = agent.model.state_dict(), agent.found_deterministic, agent.metadata
         return PolicyFile(config, self.spaces, self.is_atari, *state)
 
@@ -138,6 +147,15 @@ class Experiment:
             self._adopt_env(maker)
         assert self._maker is not None
         return self._maker
+
+    def take_save(self, save: Path) -> None:
+        """A program's optimizer may be one that no setting describes, and playing needs none."""
+        if "optimizer" not in self.config["python_only"]:
+            self.agent.load(save)
+            return
+        self.take_weights(read_weights(save), save)
+        self.agent.found_deterministic = was_deterministic(manifest := read_manifest(save))
+        self.agent.metadata.update(manifest["metadata"])
 
     def take_weights(self, weights: Mapping[str, Any], source: Path) -> None:
         try:
@@ -165,15 +183,18 @@ class Experiment:
         """`options` are the user's changes to how it runs."""
         maker, load = self.make_env, f"Learner.load({str(outdir)!r})"
         if self.folder and (lacking := self.config.get("python_only")):
-            raise ValueError(f"The run had its own {', '.join(lacking)}; pass that to load too.")
+            raise own_code.lacking(lacking)
         if not self.folder and holds_run(outdir):
             raise ValueError(
                 f"{outdir} already holds a run. Go on with {load}, or choose another outdir."
             )
         config = training.completed(training.moved(self.config, options), self.is_atari)
-        if self._source and "ray" not in options:
-            trust.require_trusted_address(self._source.path, "ray", config.get("ray"))
-        trust.trust_address("ray", config.get("ray"))
+        for name in ("ray", "mirror"):
+            if self._source and name not in options:
+                trust.require_trusted_address(self._source.path, name, config.get(name))
+            trust.trust_address(name, config.get(name))
+        hooks = [*self._code.find_hooks(config.get("hook", ()), "hook" in options), *hooks]
+        config |= {"code_path": self._code.folder} if config.get("hook") else {}
         if not self._is_whole:
             weights = self.agent.model.state_dict()
             self._build(self.spaces, to_train=True)
@@ -185,7 +206,7 @@ class Experiment:
         training.train(
             config,
             maker,
-            [*(self._fast.make_hooks(config["steps"]) if self._fast else ()), *hooks],
+            [*self._built.make_hooks(config["steps"]), *hooks],
             agent=self.agent,
             outdir=outdir,
             callbacks=[_Bookkeeper(self, config), *callbacks],
@@ -193,12 +214,42 @@ class Experiment:
             resume_command=resume_command or f"call learn again, on this learner or on {load}",
         )
 
+    def _find_code(self, to_train: bool) -> None:
+        config, changes = self.config, self._changes
+        if isinstance(algorithm := config["algorithm"], type) or ":" in algorithm:
+            config["agent"]["agent_class"] = algorithm
+        lacking = set(config.get("python_only", ())) - {"env", "env_args", *changes}
+        lacking -= {"model"} if "encoder" in changes else set()
+        if needed := lacking & set(own_code.OF_THE_AGENT):
+            raise own_code.lacking(needed)
+        config["python_only"] = sorted(lacking)
+        source = self._source.path if self._source else None
+        try:
+            self._code = own_code.OwnCode(config, changes, source, with_hooks=to_train)
+        except trust.UntrustedError as error:
+            raise self._with_the_env(error) from None
+        config |= {"hook": changes.pop("hook")} if "hook" in changes else {}
+        config |= {"code_path": self._code.folder} if self._code.objects else {}
+        self._algorithm: Any = self._code.objects.get("agent_class", config["algorithm"])
+        config["algorithm"] = algorithm_of(self._algorithm)
+
+    def _with_the_env(self, error: trust.UntrustedError) -> trust.UntrustedError:
+        """So that one command names all that is new."""
+        try:
+            self._find_env()
+        except ValueError as other:
+            if isinstance(other, trust.UntrustedError):
+                return trust.UntrustedError(
+                    f"{other.wish} {error.wish}", *other.named, *error.named
+                )
+        return error
+
     def _set_up(self, env: Any, to_train: bool) -> None:
         config = self.config = upgraded(self.config, self.spaces, self.is_atari)
         algorithm, stored = config["algorithm"], config["agent"]
         if "hidden_sizes" in self._changes:
             stored.pop("hidden_size", None)
-        settings = recipes.checked_settings(algorithm, self.is_atari, stored | self._changes)
+        settings = recipes.checked_settings(self._algorithm, self.is_atari, stored | self._changes)
         has_weights = self._source and self._source.weights
         for name in self._changes.keys() & _IN_THE_WEIGHTS if has_weights else ():
             if plain({"agent": settings})["agent"][name] != stored.get(name):
@@ -208,20 +259,21 @@ class Experiment:
             settings.setdefault("prioritized", True)  # As Ape-X is.
         if isinstance(shown := settings.get("demonstrations"), str | os.PathLike):
             settings["demonstrations"] = str(Path(shown).expanduser().absolute())
-        lacking = set(config.get("python_only", ())) - {"env", "env_args", *self._changes}
-        config |= {"agent": settings, "python_only": sorted(lacking)}
+        config["agent"] = settings
         self._build(env, to_train)
 
     def _build(self, env: Any, to_train: bool) -> None:
-        algorithm, whole, source = self.config["algorithm"], self.config["agent"], self._source
+        whole, source = self.config["agent"], self._source
         settings = {k: x for k, x in whole.items() if to_train or k not in _ONLY_FOR_TRAINING}
         self._is_whole = len(settings) == len(whole)
         with contextlib.ExitStack() as limits:
             if source and source.weights is not None:
                 limits.enter_context(limited_to(source.path, source.weights, self.spaces))
-            self.agent, self._fast = recipes.build(algorithm, env, self.is_atari, settings)
-        spec = self.agent.network_spec
-        whole |= {name: spec[name] for name in _RECORDED if name in spec}
+            settings |= self._code.objects
+            self._built = recipes.build(self._algorithm, env, self.is_atari, settings)
+        self.agent = self._built.agent
+        if "hidden_sizes" in (spec := self.agent.network_spec):  # In case a default changes.
+            whole["hidden_sizes"] = spec["hidden_sizes"]
 
     def _find_env(self) -> EnvMaker:
         """The env that was passed, or else the one that the settings name. Imports nothing."""
@@ -249,7 +301,11 @@ class Experiment:
         env = config["env"] if is_stored else env
         if self._source and arguments:
             _logger.info("Making %r%s.", env, trust.describe_arguments(arguments))
-        return EnvMaker(env, arguments, config.get("max_episode_len"), folder)
+        maker = EnvMaker(env, arguments, config.get("max_episode_len"), folder)
+        if (settings := config["agent"] | self._changes).get("preset") == "pfrl":
+            factor = settings.get("reward_scale_factor")
+            maker.wrap = functools.partial(gym_dqn_env, reward_scale_factor=factor)
+        return maker
 
     def _adopt_env(self, maker: EnvMaker) -> None:
         self._maker = maker
@@ -266,6 +322,8 @@ class _Bookkeeper(Callback):
 
     def on_run_start(self, run: Run) -> None:
         self._experiment.config, self._experiment.folder = self._config, Path(run.outdir)
+        if "steps" in (flags := run.agent.metadata.get("flags", {})):
+            flags["steps"] = self._config["steps"]  # An example's --resume goes by these.
         replace_files(Path(run.outdir), {RUN_FILE: encode_config(plain(self._config))})
 
     def on_run_end(self, run: Run) -> None:

@@ -15,13 +15,13 @@ from asyncrl.callbacks import Callback, History
 from asyncrl.checks import whole_number
 from asyncrl.config.options import RUNNING, checked_value, did_you_mean
 from asyncrl.config.settings import documents
-from asyncrl.config.toml_file import RUN_FILE
 from asyncrl.learner.compiled_policy import has_policy
 from asyncrl.learner.experiment import Experiment
 from asyncrl.learner.export import Export, checked_path
 from asyncrl.learner.policy_file import write_policy
 from asyncrl.learner.predictor import Predictor
 from asyncrl.storage.folders import PathLike
+from asyncrl.storage.saved_agent import MANIFEST
 
 
 class Learner:
@@ -33,14 +33,15 @@ class Learner:
         action = learner.predict(obs)
 
     Args:
-        algorithm: One of `presets.ALGORITHMS`.
+        algorithm: One of `presets.ALGORITHMS`, or your subclass of an agent.
         env: A Gymnasium id, an Atari game, "module:factory", a function that makes an env, or an
             env, of which each worker gets copies.
         outdir: The run's folder. None: a temporary one, which goes when the learner does,
             unless `learn` is cut short.
         env_args: Keywords for making the env.
         max_episode_len: None: the env's own time limit, or else 10,000 steps.
-        settings: For `presets.make_agent`, such as `lr`, `hidden_sizes` or `gamma`.
+        settings: For `presets.make_agent`, such as `lr`, `model` or `encoder`; and a `preset`.
+            Code may be given as "module:name".
     """
 
     _outdir: Path | None
@@ -48,7 +49,7 @@ class Learner:
 
     def __init__(
         self,
-        algorithm: str,
+        algorithm: str | type,
         env: Any,
         *,
         outdir: PathLike | None = None,
@@ -59,8 +60,10 @@ class Learner:
     ) -> None:
         for name in settings.keys() & {"steps", *RUNNING}:
             raise ValueError(f"{name} is for training; pass it to learn.")
-        own = {"algorithm": algorithm, "seed": seed, "max_episode_len": max_episode_len}
+        own = {"seed": seed, "max_episode_len": max_episode_len}
         config = {name: checked_value(name, x) for name, x in own.items() if x is not None}
+        is_class = isinstance(algorithm, type)
+        config["algorithm"] = algorithm if is_class else checked_value("algorithm", algorithm)
         config |= {"env_args": dict(env_args or {}), "agent": settings}
         self._adopt(Experiment(config, env), outdir)
 
@@ -88,7 +91,7 @@ class Learner:
         steps: int,
         callbacks: Sequence[Callback] | None = (),
         *,
-        hooks: Sequence[Callable[[Any, Any, int], None]] = (),
+        hooks: Sequence[Callable[[Any, Any, int], None] | str] = (),
         verbose: bool = True,
         **settings: Any,
     ) -> History:
@@ -97,13 +100,16 @@ class Learner:
         The keywords are the flags of `asyncrl train`. One that is None stays as in the last call.
 
         Args:
-            hooks: Called in the workers as (env, agent, step).
+            hooks: Called in the workers as (env, agent, step). The run keeps those that are
+                given by name, as "module:name", until others are.
             verbose: Show progress, if logging is not set up.
         """
         for name in settings.keys() - RUNNING.keys():
             advice = did_you_mean(name, RUNNING, f"It takes {', '.join(RUNNING)}.")
             raise TypeError(f"learn has no keyword {name}. {advice}")
         options = {name: checked_value(name, x) for name, x in settings.items() if x is not None}
+        if named := [hook for hook in hooks if isinstance(hook, str)]:
+            options["hook"], hooks = named, [hook for hook in hooks if hook not in named]
         experiment, history = self._experiment, History()
         if experiment.folder:  # Another learner, or the command, may have taken it further.
             experiment.go_on_with(experiment.folder)
@@ -180,7 +186,7 @@ class Learner:
         """
         learner, source = cls.__new__(cls), Path(path).expanduser()
         experiment = Experiment.load(source, env, settings, env_args)
-        if outdir is None and (source / RUN_FILE).is_file():
+        if outdir is None and source.is_dir() and not (source / MANIFEST).exists():  # Not one save.
             experiment.go_on_with(outdir := source)
         learner._adopt(experiment, outdir)
         return learner

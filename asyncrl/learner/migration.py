@@ -7,7 +7,7 @@ from gymnasium import spaces
 from asyncrl.config.toml_file import Config
 from asyncrl.presets.algorithms import declarations
 from asyncrl.presets.features import Features
-from asyncrl.presets.recipes import HAVE_FAST_PRESET
+from asyncrl.presets.table import FAST_ON_ATARI
 from asyncrl.presets.unused import unused_settings
 from asyncrl.typed import kinds_of
 
@@ -19,20 +19,23 @@ def upgraded(config: Config, env: Any, is_atari: bool) -> Config:
     if config.get("format") != 1:
         return config
     algorithm, settings = config["algorithm"], dict(config["agent"])
+    is_box = isinstance(env.action_space, spaces.Box)
     kinds = kinds_of(*declarations(algorithm))
     for name, value in settings.items():  # Any text or number counted as a switch.
         if kinds.get(name) in (bool, bool | None) or name == "centre_input":
             settings[name] = bool(value)
     for name in ("process_idx", "use_average_reward"):
         settings.pop(name, None)
-    for name in unused_settings(algorithm, env.action_space, settings):
+    for name in unused_settings(algorithm, is_box, settings):
         del settings[name]
-    if isinstance(env.action_space, spaces.Box):
+    if is_box:
         settings.setdefault("gamma", _GAMMA_FOR_BOX[algorithm])
     if "act_deterministically" in kinds and not is_atari:
         settings.setdefault("act_deterministically", True)
-    if is_atari and algorithm in HAVE_FAST_PRESET and "hidden_sizes" in settings:
-        settings["fast_preset"] = False  # Only the other network recorded hidden_sizes.
+    if is_atari and algorithm in FAST_ON_ATARI and "hidden_sizes" in settings:
+        settings["preset"] = "plain"  # Only that recorded hidden_sizes.
+    if algorithm == "impala" and "gae_lambda" in settings:  # The fast preset's name for it.
+        settings.setdefault("trace_lambda", settings.pop("gae_lambda"))
     features = Features(env.observation_space)
     if len(features.images) == 1 and not features.vector_size:
         settings.pop("hidden_sizes", None)  # It had no effect there.

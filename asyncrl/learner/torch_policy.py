@@ -17,6 +17,8 @@ from asyncrl.learner.torch_memory import Memory
 from asyncrl.masks import KEY
 from asyncrl.network.inputs import as_action_value
 from asyncrl.presets.features import Features
+from asyncrl.presets.own_models import RawInputs
+from asyncrl.presets.papers import scale_pixels
 from asyncrl.replay_buffers.episode import stack_axis
 from asyncrl.trees import map_leaves
 from asyncrl.utils.batch import identity
@@ -53,6 +55,10 @@ def apply_phi(phi: Any, obs: Any) -> Any:
     """What `batch_states` gives the model, from a batch of observations as tensors."""
     if phi is identity:
         return map_leaves(lambda x: x.float() if x.dtype == torch.float64 else x, obs)
+    if isinstance(phi, RawInputs):
+        return phi.convert(obs, lambda field, dtype: field.to(getattr(torch, dtype)))
+    if phi is scale_pixels:
+        return obs.float() * (1 / 255)
     if not isinstance(phi, Features):
         raise ValueError(f"The agent's phi, {phi!r}, cannot be exported; do its work in the model.")
     parts = [_channels_first(x.pick(obs), x.space.low) for x in phi.images]

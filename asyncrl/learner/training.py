@@ -17,6 +17,7 @@ _MOST_ACTORS = 4  # One learner seldom keeps up with more.
 _USUAL = {"seed": 0, "steps": 200_000, "eval_episodes": 20, "mode": "async"}
 _FOR_ATARI = {"steps": 10_000_000, "eval_episodes": 5}
 _IN_PROCESS = {"workers": 1, "envs_per_worker": 1, "max_restarts": 0}
+_LENGTHS = {"eval_episodes", "eval_steps"}  # Of an evaluation.
 _ENVS, _ATARI_ENVS = 16, 8  # Without replay, an agent depends on variety between its envs.
 
 
@@ -29,12 +30,15 @@ def moved(config: Config, changes: Config) -> Config:
         stale = {"envs_per_worker"}
     if changes.get("mode") == "in-process":
         stale = {SPELLINGS.get(name, name) for name in FOR_WORKERS} - {"ray"}
+    stale |= _LENGTHS if changes.keys() & _LENGTHS else set()
     return {name: x for name, x in config.items() if name not in stale} | changes
 
 
 def completed(config: Config, is_atari: bool) -> Config:
     """With the defaults filled in, so that a file of it repeats the run on any machine."""
     usual = _USUAL | (_FOR_ATARI if is_atari else {})
+    if "eval_steps" in config:
+        usual = {name: value for name, value in usual.items() if name != "eval_episodes"}
     config = config | {name: config.get(name, value) for name, value in usual.items()}
     if config["mode"] == "in-process":
         for name in (name for name, only in _IN_PROCESS.items() if config.get(name, only) != only):
@@ -62,7 +66,8 @@ def train(config: Config, make_env: EnvMaker, hooks: list[Any], **options: Any) 
         del settings["ray"]
     if "ray" in settings and mode != "async":
         raise ValueError(f"mode is {mode!r}, which is for one machine; leave it or ray out.")
-    options |= {"callbacks": [*options["callbacks"], *_stoppers(config)], "eval_n_steps": None}
+    options |= {"callbacks": [*options["callbacks"], *_stoppers(config)]}
+    settings = {"eval_n_steps": None, "eval_n_episodes": None, **settings}
     if mode == "in-process":
         for name in _IN_PROCESS:
             settings.pop(fields.get(name, name), None)

@@ -127,3 +127,10 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Torch's schedulers count too: they wrap `step`."""
     hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return bool(hooks) or "step" in vars(optimizer)
+
+
+BY_NAME: dict[str, Any] = {
+    "adam": SharedAdam,
+    "rmsprop": SharedRMSprop,
+    "rmsprop-eps-inside-sqrt": SharedRMSpropEpsInsideSqrt,
+}

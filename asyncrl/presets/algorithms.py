@@ -1,131 +1,182 @@
 """An agent for any Gymnasium env, with a default network and settings for small tasks."""
 
+import functools
+import inspect
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
+import torch
 from torch import nn
 
-from asyncrl.agents import A3C, ACER, DQN, IMPALA, NStepQ, OneStepQ, OneStepSarsa
 from asyncrl.agents.fit import require_served
-from asyncrl.checks import real_number
-from asyncrl.optimizers import SharedAdam
-from asyncrl.presets.dqn import DqnOptions
+from asyncrl.agents.network_agent import NetworkAgent
+from asyncrl.checks import one_of, real_number
+from asyncrl.config.algorithms import ALGORITHMS, RECIPES
+from asyncrl.errors import MisfitError
+from asyncrl.nn import Recurrent, to_factorized_noisy
+from asyncrl.observations import numeric_part
+from asyncrl.optimizers.shared import BY_NAME
+from asyncrl.presets import own_models
 from asyncrl.presets.features import Features
 from asyncrl.presets.networks import NetworkBuilder, usual_sizes
+from asyncrl.presets.parts import AcerOptions, DqnOptions
 from asyncrl.presets.sizes import build_if_it_fits, checked_sizes
 from asyncrl.presets.unused import unused_settings
-from asyncrl.replay_buffers import EpisodicReplayBuffer
-from asyncrl.typed import converted, kinds_of, typed
+from asyncrl.typed import converted, is_plain, kinds_of, typed
 
-
-class _Recipe(NamedTuple):
-    agent: Callable[..., Any]
-    family: str
-    network: Callable[..., nn.Module]
-    settings: dict[str, Any]
-    for_box_actions: dict[str, Any] | None = None
-
-
-# No max_grad_norm, and no loss per step: each misweighs a last rollout, which biases the values.
-_POLICY = {"gamma": 0.99, "act_deterministically": None}
-_A3C = {**_POLICY, "lr": 1e-3, "t_max": 32}
-_A3C_FOR_BOX = {"t_max": 16, "gae_lambda": 0.0, "beta": 0.1}
-_ACER = {**_POLICY, "lr": 2e-4, "t_max": 20, "beta": 0.05}
-_ACER |= {"n_times_replay": 4, "replay_start_size": 1000, "normalize_loss_by_steps": False}
-_ACER_FOR_BOX = {"lr": 1e-3, "beta": 0.0, "use_Q_opc": True}
-_IMPALA_FOR_BOX = {"t_max": 16, "trace_lambda": 0.0, "beta": 0.1}
-_Q = {"lr": 5e-4, "t_max": 5, "gamma": 0.99}
-_Q |= {"target_update_interval": 1000, "final_exploration_steps": 100_000}
-_DQN = {"lr": 1e-3, "gamma": 0.98, "double": True, "replay_start_size": 500}
-_DQN |= {"minibatch_size": 64, "update_interval": 2, "target_update_interval": 200}
-_DQN_FOR_BOX = {"gamma": 0.99, "update_interval": 1}
-_RECIPES = {
-    "a3c": _Recipe(A3C, "A3C", NetworkBuilder.actor_critic, _A3C, _A3C_FOR_BOX),
-    "acer": _Recipe(ACER, "ACER", NetworkBuilder.acer, _ACER, _ACER_FOR_BOX),
-    "one-step-q": _Recipe(OneStepQ, "Q-learning", NetworkBuilder.q_function, _Q),
-    "one-step-sarsa": _Recipe(OneStepSarsa, "Q-learning", NetworkBuilder.q_function, _Q),
-    "n-step-q": _Recipe(NStepQ, "Q-learning", NetworkBuilder.q_function, _Q),
-    "dqn": _Recipe(DQN, "DQN", NetworkBuilder.dqn, _DQN, _DQN_FOR_BOX),
-    "impala": _Recipe(IMPALA, "A3C", NetworkBuilder.actor_critic, _A3C, _IMPALA_FOR_BOX),
-}
-ALGORITHMS = tuple(_RECIPES)
-"""The names that `make_agent`, `Learner` and the command take."""
-_REPLAY_STEPS = 50_000
-
-
-def declarations(algorithm: str) -> list[Callable[..., Any]]:
-    """What declares the settings of `make_agent` for this algorithm."""
-    agent = _RECIPES[algorithm].agent
-    return [agent, DqnOptions, make_agent] if agent is DQN else [agent, make_agent]
+_OPTIONS: dict[str, Any] = {"ACER": AcerOptions, "DQN": DqnOptions}  # By family.
 
 
 @typed
 def make_agent(
-    algorithm: str,
+    algorithm: str | type,
     env: gym.Env[Any, Any],
     *,
     lr: float | None = None,
     hidden_sizes: Sequence[int] | None = None,
     recurrent: bool = False,
     normalize: bool = False,
+    model: Any = None,
+    encoder: Any = None,
+    optimizer: Any = "adam",
     **settings: Any,
 ) -> Any:
-    """Build an agent, its network and a shared Adam from the env's spaces.
+    """Build an agent, its network and a shared optimizer from the env's spaces.
 
     Args:
-        algorithm: One of `ALGORITHMS`.
+        algorithm: One of `ALGORITHMS`, or your subclass of an agent, which gets its defaults.
         lr: The learning rate. None: the algorithm's default.
-        hidden_sizes: The dense layers. None: two of 64, or one of 256 after an image's
-            convolutions.
+        hidden_sizes: The dense layers. None: two of 64, one of 256 after an image's convolutions,
+            or none after an `encoder`.
         recurrent: Make the last hidden layer an LSTM. Not for the asynchronous Q-learners.
         normalize: Standardise a vector's fields by running statistics, which workers share.
-        settings: For the agent's constructor, in place of the defaults. DQN also takes `dueling`,
-            `c51`, `memory`, `prioritized`, `num_steps`, `replay_capacity`, `start_epsilon`,
-            `final_epsilon`, `final_exploration_steps` and `hindsight=True`.
+        model: Your function of (observation_space, action_space), which returns the whole network.
+        encoder: Or one that returns its body, whose features [batch, width] feed the usual heads.
+        optimizer: "adam", "rmsprop" or "rmsprop-eps-inside-sqrt"; or a dict of such a `name` and
+            its other arguments.
+        settings: For the agent's constructor, in place of the defaults. ACER also takes
+            `replay_capacity`. DQN takes that, `dueling`, `c51`, `memory`, `noisy_net_sigma`,
+            `prioritized`, `num_steps`, `start_epsilon`, `final_epsilon`, `final_exploration_steps`,
+            `temperature`, `hindsight=True`, and an `explorer` by name.
     """
-    if algorithm not in _RECIPES:
-        raise ValueError(f"algorithm is {algorithm!r}; use one of {', '.join(ALGORITHMS)}.")
-    recipe, actions = _RECIPES[algorithm], env.action_space
-    require_served(recipe.family, actions)
+    name, kinds = algorithm_of(algorithm), kinds_of(*declarations(algorithm))
+    recipe, is_box = RECIPES[name], isinstance(env.action_space, gym.spaces.Box)
+    require_served(recipe.family, env.action_space)
     if recurrent and recipe.family == "Q-learning":
-        raise ValueError(f"{algorithm} has no recurrent form; use a3c, acer, impala or dqn.")
-    given = converted(settings, kinds_of(*declarations(algorithm)))
-    unused = unused_settings(algorithm, actions, given | {"recurrent": recurrent})
-    for name, reason in unused.items():
-        raise ValueError(f"{name} would have no effect, since {reason}; leave it out.")
-    features, head, settings = Features(env.observation_space), {}, dict(given)
-    sizes = checked_sizes(usual_sizes(features) if hidden_sizes is None else hidden_sizes)
-    defaults = {**recipe.settings, "phi": features}
-    if recipe.agent is DQN:
-        options = DqnOptions.take_from(settings)
-        defaults, head = defaults | options.parts(actions, settings), options.network()
-    shape = {"hidden_sizes": sizes, "recurrent": recurrent, "normalize": normalize}
-    spec = {"name": algorithm, **shape, **head}
-    memory = head.pop("memory", None) or ("lstm" if recurrent else None)
-    model = build_if_it_fits(
-        lambda: recipe.network(NetworkBuilder(features, actions, sizes, memory, normalize), **head),
-        sizes,
-    )
+        raise ValueError(f"{name} has no recurrent form; use a3c, acer, impala or dqn.")
+    settings = converted(settings, kinds)
+    shape = {"hidden_sizes": hidden_sizes, "recurrent": recurrent, "normalize": normalize}
+    named = {"lr": lr, "optimizer": optimizer, "model": model, "encoder": encoder}
+    given = settings | {key: x for key, x in (shape | named).items() if x not in (None, False)}
+    given |= {} if lr is None else {"lr": lr}
+    for key, reason in unused_settings(name, is_box, given).items():
+        raise ValueError(f"{key} would have no effect, since {reason}; leave it out.")
 
-    if isinstance(actions, gym.spaces.Box):
-        defaults |= recipe.for_box_actions or {}
-    if recipe.agent is ACER:
-        defaults["replay_buffer"] = EpisodicReplayBuffer(_REPLAY_STEPS)
-    if memory:
-        defaults["recurrent"] = True
-    default_lr = defaults.pop("lr")
-    optimizer = SharedAdam(
-        model.parameters(), lr=default_lr if lr is None else real_number("lr", lr)
-    )
-    agent = recipe.agent(model, optimizer, **{**defaults, **settings})
+    defaults, head = recipe.settings | ((recipe.for_box_actions or {}) if is_box else {}), {}
+    if kind := _OPTIONS.get(recipe.family):
+        options = kind(**{key: settings.pop(key) for key in kinds_of(kind) if key in settings})
+        defaults, head = defaults | options.parts(env.action_space, settings), options.network()
+    spec, sigma = {"name": name, **shape, **head}, head.pop("noisy_net_sigma", None)
+    memory = head.pop("memory", None) or ("lstm" if recurrent else None)
+    if model is not None:
+        network, phi = _own_model(model, env, normalize, settings)
+        spec = {"name": "own"}
+    else:
+        builder, phi = _builder(encoder, env, normalize, settings)
+        usual = [] if encoder is not None else usual_sizes(phi)
+        spec["hidden_sizes"] = sizes = checked_sizes(
+            usual if hidden_sizes is None else hidden_sizes
+        )
+        network = build_if_it_fits(lambda: builder(sizes, memory).build(recipe.family, head), sizes)
+    if sigma is not None:
+        to_factorized_noisy(network, sigma)
+
+    defaults |= {"phi": phi, "recurrent": bool(memory) or isinstance(network, Recurrent)}
+    lr = defaults["lr"] if lr is None else real_number("lr", lr)
+    accepted = kinds_of(*_constructors(algorithm))
+    settings = {key: value for key, value in defaults.items() if key in accepted} | settings
+    agent = agent_class(algorithm)(network, _make_optimizer(optimizer, network, lr), **settings)
     agent.network_spec = spec
-    note_defaults(agent, given | ({} if lr is None else {"lr": lr}))
+    note_recipe(agent, given)
     return agent
 
 
-def note_defaults(agent: Any, given: Mapping[str, Any]) -> None:
-    """So that a resumed run keeps the defaults that it began with."""
+def note_recipe(agent: Any, given: Mapping[str, Any]) -> None:
+    """So that the command can rebuild the agent, and a resumed run keeps its first defaults."""
     chosen = {name: getattr(agent, name) for name in agent.hyperparameters}
     chosen |= agent.optimizer.defaults
     agent.defaulted = {name: value for name, value in chosen.items() if name not in given}
+    agent.given = {name: value if is_plain(value) else ... for name, value in given.items()}
+
+
+def agent_class(algorithm: str | type) -> Any:
+    if isinstance(algorithm, type):
+        return algorithm
+    return pkgutil.resolve_name(f"asyncrl.agents.{RECIPES[algorithm].agent}")
+
+
+def algorithm_of(algorithm: str | type) -> str:
+    """The row of the table. A class with no parent there is taken for an actor-critic."""
+    if not isinstance(algorithm, type):
+        return one_of("algorithm", algorithm, *ALGORITHMS)
+    if not issubclass(algorithm, NetworkAgent):
+        raise MisfitError(
+            f"{algorithm.__name__} builds on no agent of asyncrl's, so it has no default network. "
+            "Subclass one, such as A3C, or give an instance to train_agent_async."
+        )
+    rows = {agent_class(name): name for name in RECIPES}
+    return next((rows[parent] for parent in algorithm.__mro__ if parent in rows), "a3c")
+
+
+def declarations(algorithm: str | type) -> list[Callable[..., Any]]:
+    """What declares the settings of `make_agent` for this algorithm."""
+    options = _OPTIONS.get(RECIPES[algorithm_of(algorithm)].family)
+    return [*_constructors(algorithm), *([options] if options else []), make_agent]
+
+
+def _constructors(algorithm: str | type) -> list[Any]:
+    """A subclass that passes keywords on takes its parents' too. The class itself comes last."""
+    found: list[Any] = []
+    for parent in agent_class(algorithm).__mro__:
+        found.insert(0, parent)
+        if all(x.kind is not x.VAR_KEYWORD for x in inspect.signature(parent).parameters.values()):
+            break
+    return found
+
+
+def _own_model(
+    make: Any, env: Any, normalize: bool, settings: Mapping[str, Any]
+) -> tuple[Any, Any]:
+    model = own_models.make_module("model", make, env, normalize)
+    phi = settings.get("phi") or own_models.RawInputs(env.observation_space, model)
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        own_models.run_on_a_sample("model", model, numeric_part(env.observation_space), phi)
+    return model, phi
+
+
+def _builder(
+    make: Any, env: Any, normalize: bool, settings: Mapping[str, Any]
+) -> tuple[Callable[..., NetworkBuilder], Any]:
+    """A function of the hidden sizes and the memory, and the `phi` for what it builds."""
+    if make is None:
+        features = Features(env.observation_space)
+        return functools.partial(NetworkBuilder, features, env.action_space, normalize), features
+    encoder = own_models.make_module("encoder", make, env, normalize)
+    phi = settings.get("phi") or own_models.RawInputs(env.observation_space, encoder)
+    output = own_models.run_on_a_sample(
+        "encoder", encoder, numeric_part(env.observation_space), phi
+    )
+    body = encoder, own_models.encoder_width(output)
+    return functools.partial(NetworkBuilder, body, env.action_space, False), phi
+
+
+def _make_optimizer(choice: Any, model: nn.Module, lr: float) -> torch.optim.Optimizer:
+    options = dict(choice) if isinstance(choice, Mapping) else {"name": choice}
+    kind = BY_NAME[one_of("optimizer", options.pop("name", "adam"), *BY_NAME)]
+    if not (parameters := list(model.parameters())):
+        raise MisfitError("The model has no parameters to learn; give it a layer.")
+    for name in options.keys() - (kinds := kinds_of(kind)).keys() | options.keys() & {"lr"}:
+        raise ValueError(f"The optimizer's table cannot set {name}; leave it out.")
+    return kind(parameters, lr=lr, **converted(options, kinds))

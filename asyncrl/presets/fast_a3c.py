@@ -79,18 +79,7 @@ class FastA3C:
         Args:
             settings: Other keywords of `A3C`.
         """
-        frames, actions = env.observation_space, env.action_space
-        shape = frames.shape or ()
-        if shape[1:] != (84, 84) or frames.dtype != np.uint8:
-            raise ValueError(f"FastA3C needs 84x84 byte frames, not {frames}; use wrap_deepmind.")
-        if not isinstance(actions, gym.spaces.Discrete):
-            raise ValueError(f"FastA3C needs Discrete actions, not {actions}; build your own A3C.")
-        n_actions = int(actions.n)
-        given = self.hidden_sizes
-        sizes = checked_sizes([self.hidden_size] if given is None else given)
-        background = _background(env, n_actions) if self.centre_input else np.zeros(shape[1:])
-        build = functools.partial(self._network, background, shape[0], sizes, n_actions)
-        model = build_if_it_fits(build, sizes)
+        model = self.make_network(env)
         agent = A3C(
             model,
             SharedAdam(model.parameters(), lr=self.lr, eps=1e-5),
@@ -103,10 +92,26 @@ class FastA3C:
             backend=backend,
             **settings,
         )
-        spec = {"name": "FastA3C", "frames": shape[0], "actions": n_actions}
-        widths = {"hidden_size": sizes[0]} if given is None else {"hidden_sizes": sizes}
-        agent.network_spec = spec | widths
+        agent.network_spec = {"name": "FastA3C", "hidden_sizes": self._sizes()}
+        shape = {"hidden_sizes": self._sizes(), "recurrent": self.recurrent}
+        agent.given = {"preset": "fast", "lr": self.lr, "beta": self.beta, **shape}
         return agent
+
+    def make_network(self, env: gym.Env[Any, Any]) -> Any:
+        """The agent's model alone. If `env` has only its spaces, the background is left black."""
+        frames, actions = env.observation_space, env.action_space
+        shape = frames.shape or ()
+        if shape[1:] != (84, 84) or frames.dtype != np.uint8:
+            raise ValueError(f"FastA3C needs 84x84 byte frames, not {frames}; use wrap_deepmind.")
+        if not isinstance(actions, gym.spaces.Discrete):
+            raise ValueError(f"FastA3C needs Discrete actions, not {actions}; build your own A3C.")
+        sizes, is_seen = self._sizes(), self.centre_input and hasattr(env, "step")
+        background = _background(env, int(actions.n)) if is_seen else np.zeros(shape[1:])
+        build = functools.partial(self._network, background, shape[0], sizes, int(actions.n))
+        return build_if_it_fits(build, sizes)
+
+    def _sizes(self) -> list[int]:
+        return checked_sizes([self.hidden_size] if self.hidden_sizes is None else self.hidden_sizes)
 
     def _network(self, background: Any, frames: int, sizes: list[int], actions: int) -> nn.Module:
         widths = [2592, *sizes]
@@ -134,6 +139,19 @@ class FastA3C:
             agent.beta = self.beta * remaining
 
         return [LinearInterpolationHook(steps, 1.0, 0.0, set_rates)]
+
+
+def fast_network(
+    env: Any,
+    *,
+    hidden_size: int = _WIDTH,
+    hidden_sizes: Sequence[int] | None = None,
+    recurrent: bool = False,
+    centre_input: bool = True,
+    input_scale: float = FastA3C.input_scale,
+) -> Any:
+    shape: Any = {"hidden_size": hidden_size, "hidden_sizes": hidden_sizes, "recurrent": recurrent}
+    return FastA3C(**shape, centre_input=centre_input, input_scale=input_scale).make_network(env)
 
 
 def _background(env: gym.Env[Any, Any], n_actions: int) -> np.ndarray[Any, Any]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,16 +37,18 @@ class NetworkBuilder:
 
     def __init__(
         self,
-        features: Features,
+        features: Features | tuple[nn.Module, int],
         actions: Any,
+        normalize: bool,
         hidden_sizes: Sequence[int],
         memory: str | None,
-        normalize: bool,
     ) -> None:
         self._actions, self._recurrent, self._sizes = actions, bool(memory), list(hidden_sizes)
         self._body: list[nn.Module] = []
-        self._width = features.vector_size
-        if features.images:
+        self._width = features[1] if isinstance(features, tuple) else features.vector_size
+        if isinstance(features, tuple):  # The user's encoder, and the width of what it gives.
+            self._body.append(features[0])
+        elif features.images:
             if normalize:
                 raise ValueError(
                     "normalize is for observations without images; leave it off, and any "
@@ -60,6 +62,10 @@ class NetworkBuilder:
             self._body += self._tower(self._width, below, nn.Tanh)
             self._body.append(_MEMORIES[memory]([self._width, *below][-1], size))
             self._width, self._sizes = size, []
+
+    def build(self, family: str, head: Mapping[str, Any]) -> nn.Module:
+        networks: dict[str, Any] = {"A3C": self.actor_critic, "ACER": self.acer, "DQN": self.dqn}
+        return networks.get(family, self.q_function)(**head)
 
     def actor_critic(self) -> nn.Module:
         return self._model(Branched(self._policy(), self._head(1, activation=nn.ReLU)))

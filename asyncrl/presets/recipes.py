@@ -1,76 +1,88 @@
-"""The agent that suits an algorithm and an env, Atari too, from settings as users write them."""
+"""An agent and its schedule, from a preset and from settings as users write them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-from asyncrl.agents import IMPALA, Imitation
+import gymnasium as gym
+import numpy as np
+
+from asyncrl.agents import Imitation
+from asyncrl.checks import one_of
 from asyncrl.config.options import DQN, did_you_mean
+from asyncrl.experiments import LinearInterpolationHook
 from asyncrl.explorers import LinearDecayEpsilonGreedy, PerActorEpsilonGreedy
-from asyncrl.presets.algorithms import declarations, make_agent, note_defaults
-from asyncrl.presets.fast_a3c import FastA3C
-from asyncrl.presets.unused import EPSILONS
+from asyncrl.presets.algorithms import algorithm_of, declarations, make_agent, note_recipe
+from asyncrl.presets.sizes import build_if_it_fits
+from asyncrl.presets.table import FAST_ON_ATARI, PLAIN_FOR_ATARI, PRESETS, Preset
+from asyncrl.presets.unused import EPSILONS, unused_settings
 from asyncrl.replay_buffers import Hindsight
-from asyncrl.typed import convert, converted, kinds_of
+from asyncrl.typed import converted, kinds_of
 
-_FIXED = {"model", "q_function", "optimizer", "phi", "batch_states"}
-_NO_SETTINGS = {"algorithm", "env", "settings", "envs_per_worker"}
+_NO_SETTINGS = {"algorithm", "env", "q_function", "batch_states"}
+_OF_THE_RECIPE = {"preset": str, "anneal": bool, "agent_class": Any}
 _FROM_TABLES: dict[str, Any] = {"imitation": Imitation, "hindsight": Hindsight}
-_FAST = {field.name for field in dataclasses.fields(FastA3C)}
-_FOR_ATARI: dict[str, dict[str, Any]] = {
-    "dqn": {
-        "lr": 2e-4,
-        "gamma": 0.99,
-        "minibatch_size": 32,
-        "update_interval": 4,
-        "replay_start_size": 10_000,
-        "target_update_interval": 2000,
-        "eval_epsilon": 0.05,
-        "final_exploration_steps": 100_000,
-        "final_epsilon": 0.01,
-    },
-    "a3c": {"lr": 7e-4, "act_deterministically": False},
-    "impala": {"lr": 7e-4, "act_deterministically": False},
-    "acer": {"lr": 3e-4, "beta": 0.01, "act_deterministically": False},
-}
-HAVE_FAST_PRESET = ("a3c", "impala")
+_SHAPE = {"hidden_sizes", "recurrent", "normalize", "dueling", "c51", "memory"}
 
 
-class Built(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Built:
     agent: Any
-    fast: FastA3C | None  # It has a schedule.
+    falling: dict[str, float]  # The first values of what falls to 0.
+
+    def make_hooks(self, steps: int) -> list[LinearInterpolationHook]:
+        falling = self.falling
+
+        def set_rates(env: Any, agent: Any, remaining: float) -> None:
+            agent.optimizer.param_groups[0]["lr"] = falling["lr"] * remaining
+            if "beta" in falling:
+                agent.beta = falling["beta"] * remaining
+
+        return [LinearInterpolationHook(steps, 1.0, 0.0, set_rates)] if falling else []
 
 
-def checked_settings(algorithm: str, is_atari: bool, settings: Mapping[str, Any]) -> dict[str, Any]:
+def checked_settings(
+    algorithm: str | type, is_atari: bool, settings: Mapping[str, Any]
+) -> dict[str, Any]:
     """Converted to their declared types. Raises ValueError for any that this agent lacks."""
-    kinds = _kinds(*declarations(algorithm))
-    if is_atari and algorithm in HAVE_FAST_PRESET:
-        is_fast = convert("fast_preset", settings.get("fast_preset", True), bool)
-        kinds = {"fast_preset": bool, **(_kinds(FastA3C) if is_fast else {}), **kinds}
-    for name in settings.keys() & _FIXED:
-        raise ValueError(
-            f"A Learner builds its own {name}. For yours, give an agent to train_agent_async."
-        )
-    for name in settings.keys() & DQN.keys() - kinds.keys():
-        raise ValueError(f"{name} is for dqn, not {algorithm}; leave it out, or train dqn.")
-    return _converted(settings, kinds, algorithm)
+    name = algorithm_of(algorithm)
+    kinds = kinds_of(*declarations(algorithm)) | _OF_THE_RECIPE
+    kinds |= _network_kinds(_choose_preset(name, is_atari, settings), settings)
+    kinds |= {"reward_scale_factor": float | None} if settings.get("preset") == "pfrl" else {}
+    for key in settings.keys() & DQN.keys() - kinds.keys():
+        raise ValueError(f"{key} is for dqn, not {name}; leave it out, or train dqn.")
+    if "phi" in settings and not settings.keys() & {"model", "encoder"}:
+        raise ValueError("A default network has its own phi. Give yours with a model or encoder.")
+    return _converted(settings, {k: x for k, x in kinds.items() if k not in _NO_SETTINGS}, name)
 
 
-def build(algorithm: str, env: Any, is_atari: bool, settings: Mapping[str, Any]) -> Built:
-    """From checked settings. `env` needs only its spaces, unless the agent is new and for Atari."""
-    own = dict(settings)
-    if is_atari and algorithm in HAVE_FAST_PRESET and own.pop("fast_preset", True):
-        built = _build_fast(algorithm, env, own)
-    else:
-        for name, kind in _FROM_TABLES.items():
-            if isinstance(table := own.get(name), dict):
-                own[name] = kind(**_converted(table, _kinds(kind), name))
-        usual = _FOR_ATARI.get(algorithm, {}) if is_atari else {}
-        if "explorer" in own:
-            usual = {name: x for name, x in usual.items() if name not in EPSILONS}
-        built = Built(make_agent(algorithm, env, **usual | own), None)
-    note_defaults(built.agent, settings)
-    return built
+def build(algorithm: str | type, env: Any, is_atari: bool, settings: Mapping[str, Any]) -> Built:
+    """From checked settings. If `env` has only its spaces, saved weights must follow."""
+    name = algorithm_of(algorithm)
+    own = {k: x for k, x in settings.items() if x is not None or k not in ("lr", "hidden_sizes")}
+    preset = _choose_preset(name, is_atari, settings)
+    falling = (preset.falling or ("lr",)) if own.get("anneal", preset.falling) else ()
+    for key in (*_OF_THE_RECIPE, "reward_scale_factor"):
+        own.pop(key, None)
+    for key, kind in _FROM_TABLES.items():
+        if isinstance(table := own.get(key), dict):
+            own[key] = kind(**_converted(table, kinds_of(kind), key))
+    usual, kinds = dict(preset.settings), kinds_of(*declarations(algorithm))
+    if own.keys() & {"model", "encoder"}:
+        usual.pop("phi", None)
+    elif preset.network:
+        shape = _network_kinds(preset, own)
+        for key in (key for key in _SHAPE - shape.keys() if own.pop(key, None)):
+            raise ValueError(f"This preset's network has no {key}; leave it out, or the preset.")
+        options = {key: own.pop(key) for key in shape.keys() & own.keys()}
+        own["model"] = _build_network(preset, env, options)
+    is_box = isinstance(env.action_space, gym.spaces.Box)
+    idle = unused_settings(name, is_box, usual | own)
+    usual = {key: x for key, x in usual.items() if key in kinds and key not in idle}
+    agent = make_agent(algorithm, env, **usual | own)
+    note_recipe(agent, settings)
+    first = {"lr": agent.optimizer.defaults["lr"], "beta": getattr(agent, "beta", None)}
+    return Built(agent, {key: first[key] for key in falling if first[key] is not None})
 
 
 def suit_to_cluster(agent: Any, settings: Mapping[str, Any]) -> None:
@@ -81,30 +93,30 @@ def suit_to_cluster(agent: Any, settings: Mapping[str, Any]) -> None:
         agent.explorer = PerActorEpsilonGreedy(explorer.random_action_func)
 
 
-def _build_fast(algorithm: str, env: Any, settings: dict[str, Any]) -> Built:
-    """IMPALA takes the preset's network, optimizer and schedule."""
-    if settings.pop("normalize", False):
-        raise ValueError("normalize is for observations without images; leave it off.")
-    if settings.keys() >= {"gae_lambda", "trace_lambda"}:
-        raise ValueError("gae_lambda and trace_lambda are one setting here; keep one of them.")
-    if settings.get("lr", 0) is None:
-        del settings["lr"]
-    fast = FastA3C(**{name: settings.pop(name) for name in _FAST & settings.keys()})
-    # If the env cannot be played, saved weights will bring the background.
-    maker = fast if hasattr(env, "step") else dataclasses.replace(fast, centre_input=False)
-    if algorithm == "a3c":
-        return Built(maker.make_agent(env, **settings), fast)
-    a3c = maker.make_agent(env, "torch")
-    names = "t_max", "gamma", "beta", "max_grad_norm", "recurrent"
-    shared = {name: getattr(fast, name) for name in names}
-    shared["trace_lambda"] = fast.gae_lambda
-    agent = IMPALA(a3c.model, a3c.optimizer, **shared | settings)
-    agent.network_spec = a3c.network_spec
-    return Built(agent, fast)
+def _choose_preset(algorithm: str, is_atari: bool, settings: Mapping[str, Any]) -> Preset:
+    usual = "fast" if is_atari and algorithm in FAST_ON_ATARI else "plain"
+    served = [name for name, presets in PRESETS.items() if algorithm in presets]
+    name = one_of(f"The preset of {algorithm}", settings.get("preset", usual), "plain", *served)
+    if name == "plain":
+        return Preset(settings=PLAIN_FOR_ATARI.get(algorithm, {}) if is_atari else {})
+    return PRESETS[name][algorithm]
 
 
-def _kinds(*declared: Callable[..., Any]) -> dict[str, Any]:
-    return {name: x for name, x in kinds_of(*declared).items() if name not in _FIXED | _NO_SETTINGS}
+def _network_kinds(preset: Preset, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that the preset's network takes, unless the user brings another."""
+    if preset.network is None or settings.keys() & {"model", "encoder"}:
+        return {}
+    return {name: x for name, x in kinds_of(preset.network).items() if name != "env"}
+
+
+def _build_network(preset: Preset, env: Any, options: dict[str, Any]) -> Any:
+    network, frames = preset.network, env.observation_space
+    assert network
+    if not preset.is_for_atari:
+        return build_if_it_fits(lambda: network(env, **options), options.get("hidden_sizes", []))
+    if frames.shape != (4, 84, 84) or frames.dtype != np.uint8:
+        raise ValueError(f"This preset is for Atari's frames, not {frames}; leave it out.")
+    return network(env, **options)
 
 
 def _converted(settings: Mapping[str, Any], kinds: dict[str, Any], owner: str) -> dict[str, Any]:

@@ -12,10 +12,12 @@ from asyncrl.checks import import_extra
 from asyncrl.config import ScriptFlags, setting
 from asyncrl.experiments import saved_metadata
 from asyncrl.experiments.store.remote import SECONDS_TO_ANSWER, Remote
+from asyncrl.named import find_hooks
 from asyncrl.utils import available_cores
 from asyncrl.wrappers.atari_wrappers import game_name
 
 PRETRAINED = Path(__file__).parent / "pretrained"
+DEMO_GAMES = 10
 AUTO = {"auto": available_cores()}
 NOT_RESUMED = {"resume", "load_pretrained", "demo", "render", "workers"}
 # These describe a saved agent itself.
@@ -27,7 +29,7 @@ class AtariFlags(ScriptFlags):
     """The flags that all the scripts have. Each script adds its own."""
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
-    left_out = ("max_updates", "eval_n_episodes")
+    left_out = ("max_updates",)
 
     workers: int | None = setting(None, "optional; as --processes", 1, 512, flag="", words=AUTO)
     env: str = setting("BreakoutNoFrameskip-v4", "such as Pong, space_invaders or ALE/Pong-v5")
@@ -74,7 +76,18 @@ class AtariFlags(ScriptFlags):
         for name in ("mirror", "ray"):  # A run from elsewhere does not choose where we connect.
             trust.trust_address(name, given.get(name))
             trust.require_trusted_address(source, name, flags.get(name))
-        args = cls.from_flags(cls.presets.get(flags.get("preset"), {}) | flags)
+        find_hooks(flags.get("hook"), None if "hook" in given else source)
+        flags = cls.presets.get(flags.get("preset"), {}) | flags
+        if "eval_n_steps" in given:
+            games = {"eval_n_episodes": given.get("eval_n_runs")}
+        else:
+            games = {
+                "eval_n_episodes": flags.get("eval_n_runs") or DEMO_GAMES,
+                "eval_n_steps": None,
+            }
+        is_by_games = flags.get("demo") or flags.get("eval_n_runs")
+        args = cls.from_flags({k: x for k, x in flags.items() if k != "eval_n_runs"})
+        args = dataclasses.replace(args, **games) if is_by_games else args
         if game_name(args.env) != game_name(saved.get("env", args.env)):
             raise ValueError(
                 f"{source} was trained on {saved['env']}, not {args.env}; leave --env out."

@@ -1,4 +1,4 @@
-"""What the Atari scripts share: the game, the network's body, and the call to train or play."""
+"""What the Atari scripts share: the game, and the call to train or play."""
 
 import logging
 import shlex
@@ -8,29 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from flags import AtariFlags
-from torch import nn
 
 from asyncrl import WorkerError, experiments, utils, wrappers
 from asyncrl.agents import Agent
+from asyncrl.named import find_hooks
 from asyncrl.wrappers.atari_wrappers import make_atari, wrap_deepmind
 
 Env = gym.Env[Any, Any]
 Recipe = Callable[[Any, Env], tuple[Agent, list[Any]]]  # An agent and its hooks.
-
-
-def scale_pixels(frames: Any) -> Any:
-    return np.multiply(frames, 1 / 255, dtype=np.float32)
-
-
-def he_initialised(*layers: nn.Module) -> tuple[nn.Module, ...]:
-    """Mnih et al. name no initialisation. From torch's small default, learning starts very late."""
-    for layer in layers:
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            nn.init.kaiming_normal_(layer.weight)
-            nn.init.zeros_(layer.bias)
-    return layers
 
 
 def set_learning_rate(env: Env, agent: Any, value: float) -> None:
@@ -42,7 +28,6 @@ def run(args: AtariFlags, recipe: Recipe) -> None:
     logging.basicConfig(level=args.log_level, format="%(message)s")
     utils.set_random_seed(args.seed)  # The trainer derives every worker's and env's seed from it.
     outdir = args.resume or args.outdir
-    eval_steps, eval_games = args.eval_n_steps, args.eval_n_episodes
 
     def make_game(test: bool) -> Env:
         game = make_atari(args.env, max_frames=args.max_frames)
@@ -71,16 +56,14 @@ def run(args: AtariFlags, recipe: Recipe) -> None:
 
     if args.demo:
         with make_env(0, test=True) as env:
-            stats = experiments.eval_performance(env, agent, eval_steps, eval_games)
-        scores = " ".join(f"{name}: {stats[name]}" for name in ("mean", "median", "stdev"))
-        print(f"n_runs: {eval_games}" if eval_games else f"n_steps: {eval_steps}", scores)
+            experiments.play_demo(env, agent, args.eval_n_steps, args.eval_n_episodes)
         return
 
     experiments.train_agent_async(
         outdir,
         make_env=make_env,
         agent=agent,
-        global_step_hooks=hooks,
+        global_step_hooks=[*hooks, *find_hooks(args.hook)],
         resume=bool(args.resume),
         resume_command=shlex.join([sys.executable, sys.argv[0], "--resume", outdir]),
         **args.for_trainer(),
@@ -91,7 +74,7 @@ def exit_cleanly(main: Callable[[], None]) -> None:
     """Show bad input and failures as a message, not as a traceback."""
     try:
         main()
-    except (ValueError, ImportError, OSError, WorkerError) as error:
+    except (ValueError, TypeError, ImportError, OSError, WorkerError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

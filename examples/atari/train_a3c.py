@@ -10,16 +10,13 @@ import dataclasses
 from typing import Any, ClassVar, Literal
 
 from flags import AtariFlags
-from runner import Env, exit_cleanly, he_initialised, run, scale_pixels, set_learning_rate
-from torch import nn
+from runner import Env, exit_cleanly, run, set_learning_rate
 
 from asyncrl.agents import A3C
 from asyncrl.config import setting
 from asyncrl.experiments import LinearInterpolationHook
-from asyncrl.nn import Branched, RecurrentSequential
 from asyncrl.optimizers import SharedRMSpropEpsInsideSqrt
-from asyncrl.policies import SoftmaxCategoricalHead
-from asyncrl.presets import FastA3C
+from asyncrl.presets import FastA3C, papers
 
 FAST = {name: getattr(FastA3C, name) for name in ("t_max", "beta", "lr", "envs_per_worker")}
 FAST |= {"steps": 5_000_000, "eval_n_steps": 10_000}
@@ -37,30 +34,14 @@ class Flags(AtariFlags):
 
 def paper_recipe(args: Flags, env: Env) -> tuple[A3C, list[Any]]:
     """The network, optimizer and schedule of Mnih et al. 2016."""
-    body = he_initialised(
-        nn.Conv2d(4, 16, 8, stride=4),
-        nn.ReLU(),
-        nn.Conv2d(16, 32, 4, stride=2),
-        nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(2592, 256),
-        nn.ReLU(),
-    )
-    heads = Branched(
-        nn.Sequential(nn.Linear(256, int(env.action_space.n)), SoftmaxCategoricalHead()),
-        nn.Linear(256, 1),
-    )
-    if args.use_lstm:
-        model = RecurrentSequential(*body, nn.LSTM(256, 256), heads)
-    else:
-        model = nn.Sequential(*body, heads)
+    model = papers.a3c_network(env, recurrent=args.use_lstm)
     agent = A3C(
         model,
         SharedRMSpropEpsInsideSqrt(model.parameters(), lr=args.lr, eps=0.1, alpha=0.99),
         t_max=args.t_max,
         gamma=0.99,
         beta=args.beta,
-        phi=scale_pixels,
+        phi=papers.scale_pixels,
         max_grad_norm=40.0,
         recurrent=args.use_lstm,
         backend=args.backend,
@@ -69,9 +50,7 @@ def paper_recipe(args: Flags, env: Env) -> tuple[A3C, list[Any]]:
 
 
 def fast_recipe(args: Flags, env: Env) -> tuple[A3C, list[Any]]:
-    if args.use_lstm:
-        raise ValueError("--preset fast has no LSTM; leave out one of it and --use-lstm.")
-    recipe = FastA3C(lr=args.lr, beta=args.beta, t_max=args.t_max)
+    recipe = FastA3C(lr=args.lr, beta=args.beta, t_max=args.t_max, recurrent=args.use_lstm)
     return recipe.make_agent(env, args.backend), recipe.make_hooks(args.steps)
 
 

@@ -11,18 +11,13 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 from flags import AtariFlags
-from runner import Env, exit_cleanly, run, scale_pixels, set_learning_rate
-from torch import nn
+from runner import Env, exit_cleanly, run, set_learning_rate
 
-from asyncrl.agents.acer import ACER, ACERDiscreteActionHead
+from asyncrl.agents.acer import ACER
 from asyncrl.config import setting
 from asyncrl.experiments import LinearInterpolationHook
-from asyncrl.initializers import init_chainer_default
-from asyncrl.nn import RecurrentSequential
 from asyncrl.optimizers import SharedAdam, SharedRMSpropEpsInsideSqrt
-from asyncrl.policies import SoftmaxCategoricalHead
-from asyncrl.presets import FastA3C
-from asyncrl.q_functions import DiscreteActionValueHead
+from asyncrl.presets import papers
 from asyncrl.replay_buffers import EpisodicReplayBuffer
 
 FAST = {"steps": 1_000_000, "t_max": 20, "lr": 3e-4, "envs_per_worker": 4}
@@ -47,32 +42,11 @@ class Flags(AtariFlags):
 
 
 def recipe(args: Flags, env: Env) -> tuple[ACER, list[Any]]:
-    n_actions = int(env.action_space.n)
-    body = nn.Sequential(
-        nn.Conv2d(4, 16, 8, stride=4),
-        nn.ReLU(),
-        nn.Conv2d(16, 32, 4, stride=2),
-        nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(2592, 256),
-        nn.ReLU(),
-    )
-    head = ACERDiscreteActionHead(
-        pi=nn.Sequential(nn.Linear(256, n_actions), SoftmaxCategoricalHead()),
-        q=nn.Sequential(nn.Linear(256, n_actions), DiscreteActionValueHead()),
-    )
-    head.apply(init_chainer_default)
     if args.preset == "fast":
-        body = FastA3C().make_agent(env, "torch").model[:-1]  # The same, behind a centred input.
-    else:
-        body.apply(init_chainer_default)
-    if args.use_lstm:
-        model = RecurrentSequential(body, nn.LSTM(256, 256), head)
-    else:
-        model = nn.Sequential(body, head)
-    if args.preset == "fast":
+        model = papers.fast_acer_network(env, recurrent=args.use_lstm)
         optimizer = SharedAdam(model.parameters(), lr=args.lr, eps=1e-5)
     else:
+        model = papers.acer_network(env, recurrent=args.use_lstm)
         optimizer = SharedRMSpropEpsInsideSqrt(model.parameters(), lr=args.lr, eps=4e-3, alpha=0.99)
     capacity = args.replay_capacity // args.processes
     if capacity < max(args.replay_start_size, 1):
@@ -89,7 +63,7 @@ def recipe(args: Flags, env: Env) -> tuple[ACER, list[Any]]:
         n_times_replay=args.n_times_replay,
         replay_start_size=args.replay_start_size,
         beta=args.beta,
-        phi=np.asarray if args.preset else scale_pixels,
+        phi=np.asarray if args.preset else papers.scale_pixels,
         max_grad_norm=40,
         recurrent=args.use_lstm,
         backend=args.backend,

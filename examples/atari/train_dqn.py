@@ -10,20 +10,20 @@ import dataclasses
 from typing import Any
 
 from flags import AtariFlags
-from runner import Env, exit_cleanly, he_initialised, run, set_learning_rate
-from torch import nn
+from runner import Env, exit_cleanly, run, set_learning_rate
 
-from asyncrl import explorers, q_functions
+from asyncrl import explorers
 from asyncrl.agents import DQN
 from asyncrl.config import setting
-from asyncrl.nn import Branched, InputNormalization, to_factorized_noisy
+from asyncrl.nn import to_factorized_noisy
 from asyncrl.optimizers import SharedAdam
+from asyncrl.presets import papers
 from asyncrl.replay_buffers import PrioritizedReplayBuffer, ReplayBuffer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Flags(AtariFlags):
-    left_out = ("t_max", "synchronous", "eval_n_episodes")
+    left_out = ("t_max", "synchronous")
 
     lr: float = setting(1e-4, "Adam's learning rate")
     gpu: int = setting(-1, "the GPU to learn on, or -1 for the CPU", -1, 1023)
@@ -44,32 +44,8 @@ class Flags(AtariFlags):
     steps: int = 50_000_000
 
 
-def make_q_function(args: Flags, n_actions: int) -> nn.Module:
-    """The network of Mnih et al. 2015. It takes bytes, as replay stores them."""
-    atoms = 51 if args.c51 else 1
-
-    def tower(outputs: int) -> nn.Module:
-        hidden = he_initialised(nn.Linear(3136, 512), nn.ReLU())
-        return nn.Sequential(*hidden, nn.Linear(512, outputs * atoms))
-
-    model = nn.Sequential(
-        InputNormalization(scale=1 / 255),
-        *he_initialised(nn.Conv2d(4, 32, 8, stride=4), nn.ReLU()),
-        *he_initialised(nn.Conv2d(32, 64, 4, stride=2), nn.ReLU()),
-        *he_initialised(nn.Conv2d(64, 64, 3), nn.ReLU()),
-        nn.Flatten(),
-    )
-    if args.dueling:
-        model.extend([Branched(tower(n_actions), tower(1)), q_functions.DuelingHead()])
-    else:
-        model.append(tower(n_actions))
-    if args.c51:
-        model.append(q_functions.DistributionalHead(atoms, v_min=-10, v_max=10))
-    return model
-
-
 def recipe(args: Flags, env: Env) -> tuple[DQN, list[Any]]:
-    model = make_q_function(args, int(env.action_space.n))
+    model = papers.dqn_network(env, dueling=args.dueling, c51=(-10, 10) if args.c51 else None)
     explorer: explorers.Explorer = explorers.LinearDecayEpsilonGreedy(
         1.0, args.end_epsilon, args.final_exploration_steps, env.action_space.sample
     )

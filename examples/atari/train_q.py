@@ -9,13 +9,13 @@ import dataclasses
 from typing import Any, Literal
 
 from flags import AtariFlags
-from runner import Env, exit_cleanly, he_initialised, run, scale_pixels, set_learning_rate
-from torch import nn
+from runner import Env, exit_cleanly, run, set_learning_rate
 
 from asyncrl.agents import Agent, NStepQ, OneStepQ, OneStepSarsa
 from asyncrl.config import setting
 from asyncrl.experiments import LinearInterpolationHook
 from asyncrl.optimizers import SharedRMSpropEpsInsideSqrt
+from asyncrl.presets import papers
 
 AGENTS = {"n-step-q": NStepQ, "one-step-q": OneStepQ, "one-step-sarsa": OneStepSarsa}
 
@@ -29,16 +29,7 @@ class Flags(AtariFlags):
 
 def recipe(args: Flags, env: Env) -> tuple[Agent, list[Any]]:
     """The network, optimizer and schedules of Mnih et al. 2016."""
-    body = he_initialised(
-        nn.Conv2d(4, 16, 8, stride=4),
-        nn.ReLU(),
-        nn.Conv2d(16, 32, 4, stride=2),
-        nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(2592, 256),
-        nn.ReLU(),
-    )
-    model = nn.Sequential(*body, nn.Linear(256, int(env.action_space.n)))
+    model = papers.q_network(env)
     agent = AGENTS[args.algorithm](
         model,
         SharedRMSpropEpsInsideSqrt(model.parameters(), lr=args.lr, eps=0.1, alpha=0.99),
@@ -47,7 +38,7 @@ def recipe(args: Flags, env: Env) -> tuple[Agent, list[Any]]:
         target_update_interval=args.target_update_interval,
         final_exploration_steps=args.final_exploration_steps,
         eval_epsilon=0.05,  # As in Mnih et al. 2015. A greedy agent can wait for ever to serve.
-        phi=scale_pixels,
+        phi=papers.scale_pixels,
         max_grad_norm=40.0,
         backend=args.backend,
     )

@@ -18,8 +18,9 @@ from typing import Any, Literal
 import gymnasium as gym
 from command_line import exit_cleanly
 
-from asyncrl import experiments, presets, utils
+from asyncrl import experiments, presets, trust, utils
 from asyncrl.config import ScriptFlags, setting
+from asyncrl.named import find_hooks
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,11 +63,12 @@ def main() -> None:
         agent.load(args.load)
         agent.optimizer.param_groups[0]["lr"] = agent.optimizer.defaults["lr"]  # Not the save's.
     if args.demo:
-        stats = experiments.eval_performance(env, agent, None, args.eval_n_episodes)
-        scores = " ".join(f"{name}: {stats[name]}" for name in ("mean", "median", "stdev"))
-        print(f"n_runs: {args.eval_n_episodes} {scores}")
+        experiments.play_demo(env, agent, None, args.eval_n_episodes)
         return
 
+    agent.metadata["flags"] = args.as_flags()  # So that the asyncrl command knows the env.
+    trust.trust_env(args.env, {}, os.getcwd() if ":" in args.env else None)
+    hooks = find_hooks(args.hook)
     outdir = args.resume or os.path.join(args.outdir, f"{datetime.now():%Y%m%dT%H%M%S.%f}")
     target = env.spec.reward_threshold if args.successful_score is None else args.successful_score
     again = [sys.executable, *sys.argv, *([] if args.resume else ["--resume", outdir])]
@@ -79,9 +81,11 @@ def main() -> None:
     }
     if args.mode == "in-process":
         options = {k: x for k, x in options.items() if k not in ("processes", "envs_per_worker")}
-        experiments.train_agent_with_evaluation(env=env, eval_env=make_env(0, True), **options)
+        options |= {"env": env, "eval_env": make_env(0, True), "step_hooks": hooks}
+        experiments.train_agent_with_evaluation(**options)
     else:
-        experiments.train_agent_async(make_env=make_env, synchronous=args.mode == "sync", **options)
+        options |= {"synchronous": args.mode == "sync", "global_step_hooks": hooks}
+        experiments.train_agent_async(make_env=make_env, **options)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ train_dqn.py --demo --load results/RUN
 """
 
 import dataclasses
-import itertools
 import logging
 import math
 import shlex
@@ -16,15 +15,15 @@ from typing import Any, Literal
 
 import gymnasium as gym
 from command_line import exit_cleanly
-from torch import nn
 
-from asyncrl import experiments, explorers, q_functions, replay_buffers, trust, utils, wrappers
+from asyncrl import experiments, explorers, replay_buffers, trust, utils, wrappers
 from asyncrl.agents import DQN
 from asyncrl.bounds import Bounds
 from asyncrl.config import ScriptFlags, setting
-from asyncrl.initializers import init_chainer_default
-from asyncrl.nn import Branched, to_factorized_noisy
+from asyncrl.named import find_hooks
+from asyncrl.nn import to_factorized_noisy
 from asyncrl.optimizers import SharedAdam
+from asyncrl.presets import papers
 
 EXPLORERS = ("epsilon-greedy", "per-actor", "boltzmann", "parameter-noise")
 NETWORK_FLAGS = ("env", "n_hidden_channels", "n_hidden_layers", "dueling", "c51", "noisy_net_sigma")
@@ -105,6 +104,7 @@ def read_flags() -> Flags:
     for name in ("mirror", "ray"):  # A run from elsewhere does not choose where we connect.
         trust.trust_address(name, given.get(name))
         trust.require_trusted_address(source, name, getattr(args, name))
+    find_hooks(args.hook, None if "hook" in given else source)
     if args.processes > 1 and not args.actor_learner:
         raise ValueError(f"--num-envs is {args.processes}; add --actor-learner.")
     if args.noisy_net_sigma is not None and args.explorer != EXPLORERS[0]:
@@ -119,31 +119,6 @@ def read_flags() -> Flags:
             raise ValueError(f"--{name.replace('_', '-')} has no effect with {way}; leave it out.")
     trust.trust_env(args.env, {}, None)
     return args
-
-
-def make_q_function(args: Flags, inputs: int, actions: gym.Space[Any]) -> nn.Module:
-    width, depth = args.n_hidden_channels, args.n_hidden_layers
-    if isinstance(actions, gym.spaces.Box):
-        if args.dueling or args.c51 or args.explorer != EXPLORERS[0]:
-            raise ValueError(f"{args.env} has Box actions; leave out --dueling, --c51, --explorer.")
-        size = actions.low.size
-        return q_functions.FCQuadraticStateQFunction(inputs, size, width, depth, actions)
-    if not isinstance(actions, gym.spaces.Discrete):
-        raise ValueError(f"DQN cannot serve the actions of {args.env}, {actions}. Use A3C.")
-    if not (args.dueling or args.c51):
-        return q_functions.FCStateQFunctionWithDiscreteAction(inputs, actions.n, width, depth)
-
-    pairs = itertools.pairwise([inputs, *[width] * depth])
-    model = nn.Sequential(*(layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU())))
-    atoms = 51 if args.c51 else 1
-    values = nn.Linear(width, int(actions.n) * atoms)
-    if args.dueling:
-        model.extend([Branched(values, nn.Linear(width, atoms)), q_functions.DuelingHead()])
-    else:
-        model.append(values)
-    if args.c51:
-        model.append(q_functions.DistributionalHead(atoms, *args.c51))
-    return model.apply(init_chainer_default)
 
 
 def make_explorer(args: Flags, actions: gym.Space[Any]) -> explorers.Explorer:
@@ -162,7 +137,14 @@ def make_explorer(args: Flags, actions: gym.Space[Any]) -> explorers.Explorer:
 
 
 def make_agent(args: Flags, env: gym.Env[Any, Any]) -> DQN:
-    model = make_q_function(args, gym.spaces.flatdim(env.observation_space), env.action_space)
+    actions = env.action_space
+    if not isinstance(actions, gym.spaces.Box | gym.spaces.Discrete):
+        raise ValueError(f"DQN cannot serve the actions of {args.env}, {actions}. Use A3C.")
+    is_for_discrete = args.dueling or args.c51 or args.explorer != EXPLORERS[0]
+    if isinstance(actions, gym.spaces.Box) and is_for_discrete:
+        raise ValueError(f"{args.env} has Box actions; leave out --dueling, --c51, --explorer.")
+    sizes = [args.n_hidden_channels] * args.n_hidden_layers
+    model = papers.gym_dqn_network(env, hidden_sizes=sizes, dueling=args.dueling, c51=args.c51)
     if args.noisy_net_sigma is not None:
         to_factorized_noisy(model, args.noisy_net_sigma)
     buffer = replay_buffers.ReplayBuffer(args.replay_capacity, args.num_steps)
@@ -199,16 +181,9 @@ def main() -> None:
         env = gym.make(args.env)
         if not env.spec.max_episode_steps:  # A greedy agent can play for ever.
             env = gym.wrappers.TimeLimit(env, 10_000)
-        if not isinstance(space := env.observation_space, gym.spaces.Box) or space.low.ndim != 1:
-            env = gym.wrappers.FlattenObservation(env)
-        env = wrappers.CastObservationToFloat32(env)
         if args.monitor:
             env = wrappers.Monitor(env, outdir, mode="evaluation" if test else "training")
-        if not test:
-            # At 0.001, NAF often fails to learn Pendulum.
-            usual = 0.1 if isinstance(env.action_space, gym.spaces.Box) else 1e-3
-            scale = args.reward_scale_factor
-            env = wrappers.ScaleReward(env, usual if scale is None else scale)
+        env = papers.gym_dqn_env(env, test, args.reward_scale_factor)
         return wrappers.Render(env) if is_shown else env
 
     with make_env(0, test=False) as env, make_env(0, test=True):
@@ -222,15 +197,14 @@ def main() -> None:
 
     if args.demo:
         with make_env(0, test=True) as env:
-            stats = experiments.eval_performance(env, agent, None, args.eval_n_episodes)
-        scores = " ".join(f"{name}: {stats[name]}" for name in ("mean", "median", "stdev"))
-        print(f"n_runs: {args.eval_n_episodes} {scores}")
+            experiments.play_demo(env, agent, None, args.eval_n_episodes)
         return
 
     def set_rate(env: gym.Env[Any, Any], agent: DQN, step: int) -> None:
         agent.optimizer.param_groups[0]["lr"] = args.lr
 
     hooks = [set_rate] if args.load or args.resume else []  # A save has a rate of its own.
+    hooks += find_hooks(args.hook)
     options = args.for_trainer() | {
         "agent": agent,
         "outdir": outdir,

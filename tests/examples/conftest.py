@@ -34,7 +34,7 @@ def run(tmp_path, monkeypatch, capfd):
 @pytest.fixture
 def plays_trained_weights(run, monkeypatch):
     """For runs too short to score: a demo must play the later of two saves, which differ."""
-    played, evaluate = [], experiments.eval_performance
+    played, evaluate = [], experiments.play_demo
 
     def spy(env, agent, *args, **options):
         played.append(agent.model.state_dict())
@@ -48,5 +48,5 @@ def plays_trained_weights(run, monkeypatch):
         torch.testing.assert_close(played.pop(), after, rtol=0, atol=0)
         assert not all(torch.equal(before[name], after[name]) for name in after)
 
-    monkeypatch.setattr(experiments, "eval_performance", spy)
+    monkeypatch.setattr(experiments, "play_demo", spy)
     return check

@@ -202,6 +202,6 @@ class Recorder:
             callbacks=self._callbacks.encode(),
             pending=pending + self.substitutes(step, files),
         )
-        run = {"settings": dataclasses.asdict(self._settings)}
+        run = {"settings": dataclasses.asdict(self._settings), "in_process": self._in_process}
         manifest |= {"score": score, "spaces": self._spaces, "run": run}
         return encode_checkpoint(files, manifest, state)

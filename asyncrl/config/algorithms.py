@@ -1,0 +1,44 @@
+"""The table of algorithms. It imports none of them, so that --help is quick."""
+
+from typing import Any, NamedTuple
+
+
+class Recipe(NamedTuple):
+    """An algorithm's defaults, which were tuned on small tasks.
+
+    Attributes:
+        agent: Its class, as "module:Name" within `asyncrl.agents`.
+        family: Says what its model returns, and so its default network and the actions it serves.
+    """
+
+    agent: str
+    family: str
+    settings: dict[str, Any]
+    for_box_actions: dict[str, Any] | None = None
+
+
+# No max_grad_norm, and no loss per step: each misweighs a last rollout, which biases the values.
+_POLICY = {"gamma": 0.99, "act_deterministically": None}
+_A3C = {**_POLICY, "lr": 1e-3, "t_max": 32}
+_A3C_FOR_BOX = {"t_max": 16, "gae_lambda": 0.0, "beta": 0.1}
+_ACER = {**_POLICY, "lr": 2e-4, "t_max": 20, "beta": 0.05}
+_ACER |= {"n_times_replay": 4, "replay_start_size": 1000, "normalize_loss_by_steps": False}
+_ACER_FOR_BOX = {"lr": 1e-3, "beta": 0.0, "use_Q_opc": True}
+_IMPALA_FOR_BOX = {"t_max": 16, "trace_lambda": 0.0, "beta": 0.1}
+_Q = {"lr": 5e-4, "t_max": 5, "gamma": 0.99}
+_Q |= {"target_update_interval": 1000, "final_exploration_steps": 100_000}
+_DQN = {"lr": 1e-3, "gamma": 0.98, "double": True, "replay_start_size": 500}
+_DQN |= {"minibatch_size": 64, "update_interval": 2, "target_update_interval": 200}
+_DQN_FOR_BOX = {"gamma": 0.99, "update_interval": 1}
+
+RECIPES = {
+    "a3c": Recipe("a3c:A3C", "A3C", _A3C, _A3C_FOR_BOX),
+    "acer": Recipe("acer:ACER", "ACER", _ACER, _ACER_FOR_BOX),
+    "one-step-q": Recipe("async_q:OneStepQ", "Q-learning", _Q),
+    "one-step-sarsa": Recipe("async_q:OneStepSarsa", "Q-learning", _Q),
+    "n-step-q": Recipe("async_q:NStepQ", "Q-learning", _Q),
+    "dqn": Recipe("dqn:DQN", "DQN", _DQN, _DQN_FOR_BOX),
+    "impala": Recipe("impala:IMPALA", "A3C", _A3C, _IMPALA_FOR_BOX),
+}
+ALGORITHMS = tuple(RECIPES)
+"""The names that `make_agent`, `Learner` and the command take."""
