@@ -230,7 +230,7 @@ class Experiment:
             raise self._with_the_env(error) from None
         config |= {"hook": changes.pop("hook")} if "hook" in changes else {}
         config |= {"code_path": self._code.folder} if self._code.objects else {}
-        self._algorithm: Any = self._code.objects.get("agent_class", config["algorithm"])
+        self._algorithm = self._code.objects.get("agent_class") or config["algorithm"]
         config["algorithm"] = algorithm_of(self._algorithm)
 
     def _with_the_env(self, error: trust.UntrustedError) -> trust.UntrustedError:
