@@ -1,4 +1,5 @@
 import faulthandler
+import os
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from toys import make_acer, make_agent
 
 from asyncrl.utils import set_random_seed
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Before any test imports onnxruntime.
 torch.set_num_threads(1)  # The tensors are small, and idle threads spin.
 
 

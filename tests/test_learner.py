@@ -89,8 +89,8 @@ def test_copies_of_a_seeded_env_play_different_games(tmp_path):
 def test_a_runs_folder_loads_and_goes_on(tmp_path):
     explorer = explorers.Greedy()
     Learner("dqn", Cue, outdir=tmp_path, explorer=explorer, hidden_sizes=[3]).learn(100)
-    with pytest.raises(SystemExit, match="env, explorer, which only Python"):
-        main(["resume", str(tmp_path)])
+    with pytest.raises(SystemExit, match="its own explorer, which it could not save"):
+        main(["resume", str(tmp_path), "--env", "toys:Cue"])
     with pytest.raises(ValueError, match="so it has no name"):
         Learner.load(tmp_path)
     with pytest.raises(ValueError, match="already holds a run"):

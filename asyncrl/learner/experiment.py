@@ -272,8 +272,9 @@ class Experiment:
             settings |= self._code.objects
             self._built = recipes.build(self._algorithm, env, self.is_atari, settings)
         self.agent = self._built.agent
-        if "hidden_sizes" in (spec := self.agent.network_spec):  # In case a default changes.
-            whole["hidden_sizes"] = spec["hidden_sizes"]
+        spec = self.agent.network_spec
+        for name in [x for x in ("hidden_sizes", "hidden_size") if spec.get(x) is not None][:1]:
+            whole[name] = spec[name]  # In case a default changes.
 
     def _find_env(self) -> EnvMaker:
         """The env that was passed, or else the one that the settings name. Imports nothing."""

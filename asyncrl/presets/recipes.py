@@ -1,6 +1,7 @@
 """An agent and its schedule, from a preset and from settings as users write them."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from asyncrl.config.options import DQN, did_you_mean
 from asyncrl.experiments import LinearInterpolationHook
 from asyncrl.explorers import LinearDecayEpsilonGreedy, PerActorEpsilonGreedy
 from asyncrl.presets.algorithms import algorithm_of, declarations, make_agent, note_recipe
+from asyncrl.presets.fast_a3c import fast_network
 from asyncrl.presets.sizes import build_if_it_fits
 from asyncrl.presets.table import FAST_ON_ATARI, PLAIN_FOR_ATARI, PRESETS, Preset
 from asyncrl.presets.unused import EPSILONS, unused_settings
@@ -67,7 +69,7 @@ def build(algorithm: str | type, env: Any, is_atari: bool, settings: Mapping[str
     for key, kind in _FROM_TABLES.items():
         if isinstance(table := own.get(key), dict):
             own[key] = kind(**_converted(table, kinds_of(kind), key))
-    usual, kinds = dict(preset.settings), kinds_of(*declarations(algorithm))
+    usual, kinds, spec = dict(preset.settings), kinds_of(*declarations(algorithm)), None
     if own.keys() & {"model", "encoder"}:
         usual.pop("phi", None)
     elif preset.network:
@@ -76,10 +78,14 @@ def build(algorithm: str | type, env: Any, is_atari: bool, settings: Mapping[str
             raise ValueError(f"This preset's network has no {key}; leave it out, or the preset.")
         options = {key: own.pop(key) for key in shape.keys() & own.keys()}
         own["model"] = _build_network(preset, env, options)
+        declared = inspect.signature(preset.network).parameters
+        name_of_network = "FastA3C" if preset.network is fast_network else settings["preset"]
+        spec = {"name": name_of_network, **{key: declared[key].default for key in shape}, **options}
     is_box = isinstance(env.action_space, gym.spaces.Box)
     idle = unused_settings(name, is_box, usual | own)
     usual = {key: x for key, x in usual.items() if key in kinds and key not in idle}
     agent = make_agent(algorithm, env, **usual | own)
+    agent.network_spec = spec or agent.network_spec
     note_recipe(agent, settings)
     first = {"lr": agent.optimizer.defaults["lr"], "beta": getattr(agent, "beta", None)}
     return Built(agent, {key: first[key] for key in falling if first[key] is not None})

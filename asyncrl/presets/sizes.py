@@ -47,7 +47,7 @@ def build_if_it_fits(build: Callable[[], nn.Module], hidden_sizes: list[int]) ->
     if count > stored:
         raise MisfitError(
             f"{misfit}, and hidden_sizes of {hidden_sizes}: those take {count:,} weights, but it "
-            f"holds {stored:,}. Use the algorithm, env and layers that it learned with."
+            f"holds {stored:,}. Use the algorithm, env and layers that it learned on."
         )
     if (needed := count * _BYTES_A_WEIGHT) > (limit := memory_limit()):
         raise ValueError(

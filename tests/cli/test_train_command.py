@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -13,7 +12,6 @@ import torch
 from toys import read_table
 
 from asyncrl import Learner, presets
-from asyncrl.config import options
 from asyncrl.config.toml_file import read_config
 
 QUICK = "--steps 200 --eval-interval 100 --eval-episodes 1 --envs-per-worker 1"
@@ -36,9 +34,8 @@ def test_help_loads_nothing_slow():
     assert not {b"torch._C", b"numba", b"gymnasium", b"numpy", b"ray"} & set(words)
 
 
-def test_the_help_names_only_algorithms_of_the_table():
-    _, _, names = options.KEYS["algorithm"].help.partition("such as ")
-    assert {"a3c", "dqn"} <= set(re.split(", | or ", names)) <= set(presets.ALGORITHMS)
+def test_the_help_names_each_algorithm(cli):
+    assert ",".join(presets.ALGORITHMS) in "".join(cli("train --help").split())
 
 
 @pytest.mark.parametrize("algorithm", presets.ALGORITHMS)
@@ -147,7 +144,7 @@ def test_a_config_of_format_1_trains(cli, fixtures):
         ("stepz = 5", "'stepz'. Did you mean steps?"),
         ("learning-rate = 1", "Did you mean lr?"),
         ("[agent]\nent_coef = 1", "Did you mean beta?"),
-        ("t_max = 3", "'t_max'. See asyncrl train --help. The agent's other"),
+        ("v_loss_coef = 3", "'v_loss_coef'. See asyncrl train --help. The agent's other"),
         ("[train]\nsteps = 3", "Put its keys at the top"),
         ("lr = 1\n[agent]\nlr = 2", "keep one of them"),
         ("steps = 1.5", "steps is 1.5"),
@@ -171,7 +168,7 @@ def test_a_bad_config_is_explained(cli, content, message):
         ("train a3c", "no env to train"),
         ("train ppo CartPole-v1", "use 'a3c' or"),
         ("train a3c Cartpole-v1", "Did you mean CartPole-v1?"),
-        ("train CartPole-v1 a3c", "algorithm is 'cartpole-v1'"),
+        ("train CartPole-v1 a3c", "algorithm is 'CartPole-v1'"),
         ("train a3c CartPole-v1 --learning-rate 1", "Did you mean --lr?"),
         ("train a3c CartPole-v1 --ent-coef 1", "use --set NAME=VALUE"),
         ("train a3c my_env.py", "write my_env:NAME"),
@@ -198,7 +195,7 @@ def test_a_bad_config_is_explained(cli, content, message):
         ("train --config absent.toml", "Cannot read absent.toml"),
         ("resume absent", "There is no absent"),
         ("resume . --lr 1", "keeps that setting"),
-        ("eval .", "has no run.toml"),
+        ("eval .", "has no save"),
         ("eval my_env.py", "damaged"),
         ("plot .", "holds no run"),
         ("plot . --out a.doc", "ends in .png"),

@@ -17,6 +17,7 @@ from asyncrl.cli.main import main
 ATARI = "2 --env Pong --max-frames 200 --eval-n-runs 1"
 REPLAY = "--replay-start-size 50"
 HOOK = "def note(env, agent, step):\n    step % 100 or open('noted', 'a').write(f'{step} ')"
+ELSEWHERE = ("random_seeds", "max_episode_len")  # The command sets these in other ways.
 EXAMPLES = Path(__file__).parents[2] / "examples/atari"
 
 
@@ -24,7 +25,7 @@ def recipe(save):
     """All that a save says of how its agent learns."""
     group = torch.load(save / "optimizer.pt")["param_groups"][0]
     manifest = json.loads((save / "manifest.json").read_text())
-    running = {k: x for k, x in manifest["run"]["settings"].items() if k != "random_seeds"}
+    running = {k: x for k, x in manifest["run"]["settings"].items() if k not in ELSEWHERE}
     rates = [
         round(x.pop(name, 0), 4) for x, name in [(group, "lr"), (manifest["settings"], "beta")]
     ]
