@@ -5,8 +5,10 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from asyncrl.kernels.atomic import increment
@@ -52,6 +54,7 @@ class LocalWeights:
             # Torch's own `step` needs this. Imported before the fork, it is paid for only once.
             importlib.import_module("torch._dynamo")
         self._local_is_fresh, self._version = False, 0
+        self._rows: dict[tuple[int, int, torch.dtype], NDArray[Any]] = {}
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
@@ -133,13 +136,20 @@ class LocalWeights:
             for shared in group["params"]:
                 if shared not in grads:
                     continue
-                count = increment(optimizer.state[shared]["step"].numpy().reshape(1))
-                averages = rules.moving_averages(optimizer, shared)
-                tensors = grads[shared], shared.detach(), *averages, self._local[shared].detach()
-                rows = [tensor.view(1, -1).numpy() for tensor in tensors]
-                step_matrix(rules.make_rule(optimizer, group, count, scale), *rows)
+                count = increment(self._row(optimizer.state[shared]["step"])[0])
+                tensors = shared, *rules.moving_averages(optimizer, shared), self._local[shared]
+                gradient = grads[shared].view(1, -1).numpy()
+                rule = rules.make_rule(optimizer, group, count, scale)
+                step_matrix(rule, gradient, *map(self._row, tensors))
                 stepped += 1
         self._local_is_fresh = stepped == len(self._local)
+
+    def _row(self, tensor: Tensor) -> NDArray[Any]:
+        """A view of it as [1, N]. Making one takes longer than a small layer's step."""
+        place = tensor.data_ptr(), tensor.numel(), tensor.dtype
+        if (row := self._rows.get(place)) is None:
+            row = self._rows[place] = tensor.detach().view(1, -1).numpy()
+        return row
 
 
 def normalization_buffers(model: nn.Module) -> set[Tensor]:
@@ -149,4 +159,5 @@ def normalization_buffers(model: nn.Module) -> set[Tensor]:
 
 
 def _norm(grads: dict[Tensor, Tensor]) -> float:
-    return math.sqrt(sum(float(g.view(-1) @ g.view(-1)) for g in grads.values()))
+    flat = (grad.view(-1) for grad in grads.values())
+    return math.sqrt(sum(float(x @ x) for x in flat))
