@@ -2,18 +2,20 @@
 
 import inspect
 import json
+from typing import get_args
 
 import pytest
 import torch
 from toys import Cue, read_table, weights
 
 from asyncrl import Learner
-from asyncrl.config.options import MODES
+from asyncrl.config.options import KEYS
 from asyncrl.presets import ALGORITHMS, make_agent
 
 # For Cue, and for a short run. An agent takes those that it has.
 QUICK = {"gamma": 0.5, "t_max": 5, "replay_start_size": 50, "n_times_replay": 1}
 QUICK |= {"target_update_interval": 50, "minibatch_size": 16}
+MODES = get_args(KEYS["mode"].kind)
 HAVE_A_LEARNER = ("dqn", "impala")
 STEPS = 1500
 
