@@ -22,7 +22,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
     yield
-    sys.modules.pop("my_env", None)
+    for name in ("my_env", "mine"):
+        sys.modules.pop(name, None)
 
 
 @pytest.fixture
@@ -60,6 +61,7 @@ def test_the_tutorials_commands(capsys):
 def test_ones_own_env_model_and_agent(run_program):
     env, *programs = blocks("your-own.md", "python")
     Path("my_env.py").write_text(env)
+    Path("mine.py").write_text(programs.pop(0))
     run_commands("your-own.md")
     assert Path("chase.gif").exists()
     assert min(map(run_program, programs)) > 0.8  # A random policy finds 6 coins in 10.
