@@ -105,15 +105,16 @@ def test_the_best_score_comes_from_fresh_games(tmp_path, capsys):
     ("algorithm", "env", "interval"),
     [
         ("a3c", Blind, None),
-        ("a3c", GoesBlind, 100),
+        ("a3c", GoesBlind, 20),
         ("impala", GoesBlind, None),
-        ("dqn", Blind, 100),
+        ("dqn", Blind, 20),
+        ("dqn", GoesBlind, None),
     ],
 )
 def test_a_short_run_that_sees_only_nan_fails(tmp_path, algorithm, env, interval):
     options = {"agent": make_agent(algorithm, Cue()), "eval_interval": interval, "processes": 4}
-    with pytest.raises(Exception, match=r"NaN|non-finite"):
-        train(tmp_path, make_env=lambda *_: env(), steps=200, **options)
+    with pytest.raises(Exception, match="NaN"):
+        train(tmp_path, make_env=lambda *_: env(), steps=40, **options)
 
 
 @pytest.mark.parametrize("algorithm", ["a3c", "acer", "impala", "dqn"])

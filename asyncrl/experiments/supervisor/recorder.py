@@ -124,6 +124,12 @@ class Recorder:
 
     def require_an_update(self) -> None:
         """In a short run, no one worker may drop enough in a row to stop it."""
+        replay = self._agent.shared_replay() if self._settings.ray is None else None
+        if replay is not None and self.step > self._counters.first_step and not len(replay):
+            raise FloatingPointError(
+                "Nothing was learned: every step was kept out of replay for NaN or infinity. "
+                "Mend the env, then train again."
+            )
         dropped = sum(x.dropped for x in self._updates)
         if dropped and not any(x.made for x in self._updates):
             problem = next(x.problem for x in self._updates if x.problem)
