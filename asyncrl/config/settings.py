@@ -76,7 +76,14 @@ class Setting:
 
 
 def setting(default: Any, help: str, *bounds: float, **details: Any) -> Any:
-    """A dataclass field. `bounds` and `details` are the further attributes of `Setting`."""
+    """A field for a subclass of `ScriptFlags`. Its annotation gives its type.
+
+    Args:
+        help: What --help says of it.
+        bounds: The lowest and the highest number. Without them, ints start at 1 and floats at 0.
+        details: Attributes of `Setting`, such as `metavar`, `shown` for what --help calls the
+            default, and `flag=None` for no flag.
+    """
     declaration = Setting(help, *bounds, **details)  # type: ignore[arg-type]
     return dataclasses.field(default=default, metadata={Setting: declaration})
 
