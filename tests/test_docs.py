@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from asyncrl.cli.main import main
 
@@ -65,6 +66,16 @@ def test_ones_own_env_model_and_agent(run_program):
     run_commands("your-own.md")
     assert Path("chase.gif").exists()
     assert min(map(run_program, programs)) > 0.8  # A random policy finds 6 coins in 10.
+
+
+def test_ones_own_loss_teaches_the_extra_head():
+    env, *programs = blocks("your-own.md", "python")
+    Path("my_env.py").write_text(env)
+    Path("mine.py").write_text(next(x for x in programs if "def extra_loss" in x))
+    model = runpy.run_path("mine.py", run_name="__main__")["learner"].agent.model
+    # The coin is 2 or 1 to the left, or 1 or 2 to the right, and each step goes toward it.
+    predicted = model(torch.tensor([[-2], [-1], [1], [2]]) / 3)[2][range(4), [0, 0, 1, 1]]
+    assert predicted.tolist() == pytest.approx([-0.05, 1, 1, -0.05], abs=0.3)
 
 
 @pytest.mark.slow

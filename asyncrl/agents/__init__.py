@@ -8,6 +8,7 @@ from asyncrl.agents.async_q import NStepQ, OneStepQ, OneStepSarsa
 from asyncrl.agents.dqn import DQN, CategoricalDoubleDQN, CategoricalDQN, DoubleDQN
 from asyncrl.agents.imitation import Imitation
 from asyncrl.agents.impala import IMPALA
+from asyncrl.losses.extra import RolloutTensors
 
 __all__ = [
     "A3C",
@@ -22,6 +23,7 @@ __all__ = [
     "NStepQ",
     "OneStepQ",
     "OneStepSarsa",
+    "RolloutTensors",
     "a3c",
     "acer",
     "async_q",

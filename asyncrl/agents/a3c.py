@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from asyncrl.agents.rollout_agent import RolloutAgent
+from asyncrl.agents.actor_critic_agent import ActorCriticAgent
 from asyncrl.checks import real_number
 from asyncrl.losses.actor_critic import (
     ActorCriticLoss,
@@ -23,11 +23,12 @@ __all__ = ["A3C"]
 
 
 @typed
-class A3C(RolloutAgent):
+class A3C(ActorCriticAgent):
     """Act for up to `t_max` steps on a local copy of the model, then update the shared one.
 
     Args:
-        model: Maps a batch of observations to (action distribution, values [B, 1]).
+        model: Maps a batch of observations to (action distribution, values [B, 1]), and then
+            any extra outputs for `extra_loss`.
         optimizer: Of the model's parameters; see `asyncrl.optimizers`.
         t_max: The most steps between updates.
         gamma: The discount per step.
@@ -100,7 +101,7 @@ class A3C(RolloutAgent):
         policy_scale = scale * self.pi_loss_coef
         weights = LossWeights(policy_scale, policy_scale * self.beta, scale * self.v_loss_coef)
         loss = ActorCriticLoss(rollout.actions, advantages, weights, formula=self.loss)
-        return self._update(loss, rollout)
+        return self._update(self._with_extra_loss(loss, scale, [(0, rollout)]), rollout)
 
     def loss(
         self,
@@ -117,4 +118,9 @@ class A3C(RolloutAgent):
         return actor_critic_loss(log_probs, entropies, values, advantages, weights)
 
     def _why_only_torch(self) -> str | None:
-        return None if getattr(self.loss, "__func__", None) is A3C.loss else "loss is replaced"
+        is_usual = getattr(self.loss, "__func__", None) is A3C.loss
+        return super()._why_only_torch() or (None if is_usual else "loss is replaced")
+
+    def _begin_rollout(self, obs: Any) -> None:
+        self._keeps_observations = self._has_extra_loss  # Copying them costs time at each step.
+        super()._begin_rollout(obs)

@@ -8,9 +8,9 @@ import gymnasium as gym
 import torch
 from torch import nn
 
+from asyncrl.agents.actor_critic_agent import ActorCriticAgent
 from asyncrl.agents.fit import check_acer
 from asyncrl.agents.network_agent import copy_of
-from asyncrl.agents.rollout_agent import RolloutAgent
 from asyncrl.checks import real_number, whole_number
 from asyncrl.losses.acer import AcerLoss, AcerSettings
 from asyncrl.masks import Legal
@@ -26,7 +26,7 @@ __all__ = ["ACER", "ACERContinuousActionHead", "ACERDiscreteActionHead"]
 
 
 @typed
-class ACER(RolloutAgent):
+class ACER(ActorCriticAgent):
     """Learn from each rollout, store it, and then learn from `n_times_replay` stored ones.
 
     Args:
@@ -56,9 +56,10 @@ class ACER(RolloutAgent):
     )
     model_copies = ("shared_average_model",)
     can_act_remotely = True
-    _averages: ClassVar = {**RolloutAgent._averages, "average_kl": "kl"}
+    _averages: ClassVar = {**ActorCriticAgent._averages, "average_kl": "kl"}
     _loss_class = AcerLoss
     _keeps_observations = True
+    _usual_outputs = 3
     _behaviour: list[Any]  # The policy's parameters at each step of the rollout.
 
     def __init__(
@@ -174,14 +175,15 @@ class ACER(RolloutAgent):
             average.unroll(window.valued_observations, window.legal)
             outputs = average.outputs()
         steps = window.actions, window.rewards, window.behaviour, window.terminated
-        settings = self._loss_settings(len(window.rewards))
-        loss = AcerLoss(*steps, window.legal is not None, outputs, settings)
+        scale = 1 / len(window.rewards) if self.normalize_loss_by_steps else 1.0
+        usual = AcerLoss(*steps, window.legal is not None, outputs, self._loss_settings(scale))
+        loss = self._with_extra_loss(usual, scale, [(0, window)])
         averages = None if is_new or self.disable_online_update else ["average_kl"]
         if self._update(loss, averages=averages) and not self._gradient_sum:
             average.follow(network, self.trust_region_alpha)
 
-    def _loss_settings(self, steps: int) -> AcerSettings:
-        scale, c = 1 / steps if self.normalize_loss_by_steps else 1.0, self.truncation_threshold
+    def _loss_settings(self, scale: float) -> AcerSettings:
+        c = self.truncation_threshold
         return AcerSettings(
             gamma=float(self.gamma),
             beta=float(self.beta),

@@ -19,6 +19,7 @@ from asyncrl.q_functions import (
     DistributionalDiscreteActionValue,
     QuadraticActionValue,
 )
+from asyncrl.trees import leaves
 
 _SERVED: dict[str, tuple[type, ...]] = {
     "A3C": (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box),
@@ -74,7 +75,7 @@ def refusing_lone_values(batch_norms: list[nn.Module]) -> Iterator[None]:
 
 
 def check_actor_critic(output: Any, action_space: gym.Space[Any]) -> None:
-    policy, value = output if isinstance(output, tuple) and len(output) == 2 else (None, None)
+    policy, value = _usual_outputs(output, 2)
     if not isinstance(policy, Distribution) or not _is_one_value(value):
         raise MisfitError(
             "The model must return an action distribution and one value. "
@@ -85,8 +86,7 @@ def check_actor_critic(output: Any, action_space: gym.Space[Any]) -> None:
 
 def check_acer(output: Any, action_space: gym.Space[Any]) -> None:
     require_served("ACER", action_space)
-    parts: Any = output if isinstance(output, tuple) and len(output) == 3 else [None] * 3
-    policy, q, value = parts
+    policy, q, value = _usual_outputs(output, 3)
     discrete = isinstance(policy, Categorical) and isinstance(q, DiscreteActionValue)
     gaussian = isinstance(policy, Independent) and isinstance(policy.base_dist, Normal)
     if not (discrete or (gaussian and isinstance(q, ContinuousActionValue))):
@@ -133,6 +133,20 @@ def check_explorer(explorer: Explorer, action_space: gym.Space[Any]) -> None:
     size = spaces.flatdim(action_space)
     if isinstance(explorer, AdditiveOU) and len(explorer.sigma) not in (1, size):
         raise MisfitError(f"sigma is {explorer.sigma}; give one number, or one for each of {size}.")
+
+
+def _usual_outputs(output: Any, count: int) -> Any:
+    """The first so many, or Nones. Any others are for `extra_loss`."""
+    if not isinstance(output, tuple) or len(output) < count:
+        return [None] * count
+    for extra in leaves(output[count:]):
+        if not torch.is_tensor(extra) or extra.shape[:1] != (1,):
+            found = list(extra.shape) if torch.is_tensor(extra) else type(extra).__name__
+            raise MisfitError(
+                f"For a batch of one, an extra output of the model is {found}. Return tensors "
+                "of shape [batch, ...], or dicts or tuples of them."
+            )
+    return output[:count]
 
 
 def _is_one_value(value: Any) -> bool:

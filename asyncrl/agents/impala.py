@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from asyncrl.agents.rollout_agent import RolloutAgent
+from asyncrl.agents.actor_critic_agent import ActorCriticAgent
 from asyncrl.checks import nearest_count, real_number, whole_number
 from asyncrl.losses.actor_critic import ActorCriticLoss, LossWeights
-from asyncrl.losses.loss import LossStatistics
+from asyncrl.losses.loss import Loss, LossStatistics
 from asyncrl.losses.vtrace import VTraceSettings, vtrace
 from asyncrl.masks import Legal, stacked
 from asyncrl.network.device import find_device
@@ -25,7 +25,7 @@ __all__ = ["IMPALA"]
 
 
 @typed
-class IMPALA(RolloutAgent):
+class IMPALA(ActorCriticAgent):
     """Actors play rollouts on weights that lag, and one learner corrects for that by V-trace.
 
     `train_agent_async` runs it as actors and a learner, on one machine or on Ray. In one process
@@ -115,7 +115,7 @@ class IMPALA(RolloutAgent):
         self._publish(everything=False)
         return 1
 
-    def _loss(self, group: list[Rollout], weights: LossWeights) -> ActorCriticLoss:
+    def _loss(self, group: list[Rollout], weights: LossWeights) -> Loss:
         """Run the learner on the rollouts, end to end, and correct their targets by V-trace."""
         network, episodes = self._networks.learner, [rollout.steps for rollout in group]
         rows = [(x, t) for x in episodes for t in range(len(x) + (not x.terminated))]
@@ -130,8 +130,9 @@ class IMPALA(RolloutAgent):
         settings = VTraceSettings(self.gamma, self.rho_bar, self.c_bar, self.trace_lambda)
         errors: list[float] = []
         advantages: list[float] = []
+        starts: list[int] = []
         for x in episodes:
-            start = steps[len(errors)]
+            starts.append(start := steps[len(errors)])
             stop = start + len(x)
             log_ratios = (log_probs[start:stop] - x.behaviour).tolist()
             own_values = [*values[start:stop], 0.0 if x.terminated else values[stop]]
@@ -140,7 +141,9 @@ class IMPALA(RolloutAgent):
             )
             errors += own_errors
             advantages += own_advantages
-        return ActorCriticLoss(actions, advantages, weights, errors, steps)
+        loss = ActorCriticLoss(actions, advantages, weights, errors, steps)
+        windows = (x.window(0, len(x)) for x in episodes)
+        return self._with_extra_loss(loss, 1 / len(self._batch), zip(starts, windows, strict=True))
 
     def _record(self, statistics: LossStatistics, steps: int, averages: Collection[str]) -> None:
         if "loss" in statistics:  # Its weights hold the mean over the batch.

@@ -170,7 +170,7 @@ class AcerLoss(Loss):
         self.rows = len(self.rewards)
 
     def __call__(self, output: Any) -> tuple[Tensor, LossStatistics]:
-        (policy, q, values), steps = output, self.rows
+        (policy, q, values, *_), steps = output, self.rows
         values = (policy.probs * q.q_values).sum(1) if self.is_masked else values.reshape(-1)
         bootstrap = 0.0 if self.terminated else values[steps].item()
         average = parameters_of(self.average.tensors()[0] if self.average else policy)

@@ -91,7 +91,7 @@ class ActorCriticLoss(Loss):
         return len(self.advantages)
 
     def __call__(self, output: Any) -> tuple[Tensor, LossStatistics]:
-        (policy, values), steps, rows = output, self.steps, self.step_rows or slice(self.rows)
+        (policy, values, *_), steps, rows = output, self.steps, self.step_rows or slice(self.rows)
         log_probs = log_probs_of(policy, self.actions, values.numel(), values.device)[rows]
         entropies, values = policy.entropy()[rows], values.reshape(-1)[rows]
         advantages = values.new_tensor(self.advantages)

@@ -128,8 +128,8 @@ class CompiledNetwork(Network):
         return super().greedy_action(legal)
 
     def values(self) -> list[float]:
-        if self._head is not None and self._tables.widths[-1] == 1:
-            return self._tables.values[-1][: self._model.steps, 0].tolist()
+        if self._head is not None and self._tables.widths[1] == 1:
+            return self._tables.values[1][: self._model.steps, 0].tolist()
         return super().values()
 
     def log_probs(self, actions: NDArray[Any]) -> Floats:

@@ -132,13 +132,13 @@ class Network(abc.ABC):
         return greedy_action(self.last_output(), legal)
 
     def values(self) -> list[float]:
-        """Of each row's state. They are the model's last output."""
-        return self.outputs().tensors()[-1].reshape(-1).tolist()
+        """Of each row's state. They are an actor-critic's second output."""
+        return self.outputs().tensors()[1].reshape(-1).tolist()
 
     @torch.no_grad()
     def log_probs(self, actions: NDArray[Any]) -> Floats:
         """Of the first rows' actions."""
-        policy, *_, values = self.outputs().tensors()
+        policy, values, *_ = self.outputs().tensors()
         return log_probs_of(policy, actions, values.numel(), values.device).cpu().numpy()
 
     @property

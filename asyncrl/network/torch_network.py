@@ -196,6 +196,8 @@ def _joined(outputs: Sequence[Any]) -> Any:
     first = outputs[0]
     if isinstance(first, tuple | list):
         return tuple(map(_joined, zip(*outputs, strict=True)))
+    if isinstance(first, dict):
+        return {key: _joined([x[key] for x in outputs]) for key in first}
     if isinstance(first, Tensor):
         return torch.cat(outputs) if first.ndim else torch.stack(outputs)  # type: ignore[arg-type]
     if hasattr(first, "q_values"):
