@@ -29,10 +29,10 @@ WRAPPED_CELLS = "\n.rst-content table.docutils td { white-space: normal; }\n"
 # only for the trainer, or inherit some that are for users, so they list only those named.
 MEMBERS = {
     "asyncrl.agents.Agent": "act observe get_statistics deterministic eval_mode save load",
-    "asyncrl.agents.A3C": "backend loss",
-    "asyncrl.agents.ACER": "backend",
+    "asyncrl.agents.A3C": "backend loss extra_loss",
+    "asyncrl.agents.ACER": "backend extra_loss",
     "asyncrl.agents.DQN": "backend optim_t pretrain setup_actor_learner_training",
-    "asyncrl.agents.IMPALA": "backend",
+    "asyncrl.agents.IMPALA": "backend extra_loss",
     "asyncrl.agents.async_q.AsyncQ": "backend epsilon final_epsilon",
     "asyncrl.config.RunConfig": "",
 }
