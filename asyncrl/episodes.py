@@ -56,7 +56,7 @@ def wrappers_of(env: Any) -> list[Any]:
 def changes_reward(wrapper: Any) -> bool:
     """Any other wrapper counts as part of the env, since its reward may be the task itself."""
     kinds = gym.RewardWrapper, gym.wrappers.NormalizeReward
-    return isinstance(wrapper, kinds) or getattr(wrapper.__class__, "_changes_reward", False)
+    return isinstance(wrapper, kinds) or getattr(wrapper.__class__, "changes_reward", False)
 
 
 def seed_unless_seeded(env: Any, seed: int) -> int | None:

@@ -162,7 +162,7 @@ def run_asyncrl(case: Path, kind: str, options: dict[str, Any], backend: str) ->
     import asyncrl
 
     def sample_window(max_len: int) -> Any:
-        episodes = agent.replay_buffer._episodes
+        episodes = agent.replay_buffer.episodes
         episode = int(np.random.randint(len(episodes)))
         start = int(np.random.randint(len(episodes[episode])))
         windows.append([episode, start, min(start + max_len, len(episodes[episode]))])
@@ -175,7 +175,7 @@ def run_asyncrl(case: Path, kind: str, options: dict[str, Any], backend: str) ->
     asyncrl.utils.set_random_seed(0)
     agent, windows = make_agent(asyncrl, kind, backend=backend, **options), []
     if kind.startswith("ACER"):
-        agent.replay_buffer._sample_window = sample_window
+        agent.replay_buffer.sample_window = sample_window
     elif "DQN" in kind:
         agent.replay_buffer._draw = draw
     agent.save(case / "before")

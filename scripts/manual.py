@@ -34,7 +34,18 @@ MEMBERS = {
     "asyncrl.agents.DQN": "backend optim_t pretrain setup_actor_learner_training",
     "asyncrl.agents.IMPALA": "backend extra_loss",
     "asyncrl.agents.async_q.AsyncQ": "backend epsilon final_epsilon",
+    "asyncrl.callbacks.Callback": (
+        "on_run_start on_episode_start on_episode_end on_evaluation on_progress on_checkpoint "
+        "on_steps on_seconds on_run_end"
+    ),
     "asyncrl.config.RunConfig": "",
+    "asyncrl.explorers.ParameterNoise": "select_action",
+    "asyncrl.replay_buffers.EpisodicReplayBuffer": (
+        "append stop_current_episode sample_episodes save load"
+    ),
+    "asyncrl.replay_buffers.Hindsight": "",
+    "asyncrl.replay_buffers.PrioritizedReplayBuffer": "update_errors",
+    "asyncrl.replay_buffers.ReplayBuffer": "append stop_current_episode sample save load",
 }
 
 

@@ -42,7 +42,7 @@ class Slides(gym.Env):
 def check_slides(demonstrations):
     demonstrations.check(Slides())
     assert (len(demonstrations), demonstrations.returns) == (6, [3, 3])
-    for episode in demonstrations._episodes:
+    for episode in demonstrations.episodes:
         assert (episode.actions.tolist(), episode.terminated) == ([2, 2, 2], True)
         assert episode.legal.tolist() == [[1, 1, 0]] + [[0, 1, 1]] * 3
         for t in range(4):
@@ -86,10 +86,10 @@ def test_a_minari_dataset_loads(tmp_path, monkeypatch):
 
 def test_an_agent_or_a_function_of_info_can_be_recorded():
     by_agent = record_demonstrations(Nim(), Idle(), 2)
-    assert {a for episode in by_agent._episodes for a in episode.actions} == {1}
+    assert {a for episode in by_agent.episodes for a in episode.actions} == {1}
     greedy = record_demonstrations(Nim(), lambda obs, info: info["action_mask"].sum(), 5)
     greedy.check(Nim())
-    assert 3 in greedy._episodes[0].actions
+    assert 3 in greedy.episodes[0].actions
 
 
 def test_recording_loses_no_step_and_no_file(tmp_path):
@@ -103,7 +103,7 @@ def test_recording_loses_no_step_and_no_file(tmp_path):
         record_demonstrations(env, policy, 5, path)
     with pytest.raises(ValueError, match="exists already"):
         record_demonstrations(env, policy, 5, path)
-    episodes = Demonstrations.load(path)._episodes
+    episodes = Demonstrations.load(path).episodes
     assert [(len(x), x.terminated) for x in episodes] == [(10, True), (10, True), (5, False)]
 
 

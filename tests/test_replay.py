@@ -129,7 +129,7 @@ def test_each_atari_frame_is_kept_once_as_bytes():
         before, (obs, reward, done, *_) = obs, env.step(action := random.randrange(4))
         buffer.append(before, action, reward, obs, is_state_terminal=done)
         obs = env.reset()[0] if done else obs
-    for episode in buffer._episodes:
+    for episode in buffer.episodes:
         assert episode.tracks[0].frames.nbytes <= 84 * 84 * (len(episode) + 1)
 
 

@@ -28,7 +28,7 @@ def drawn(buffer, n=3000):
 
 
 def used_bytes(buffer):
-    return os.fstat(buffer._arena._descriptor).st_blocks * 512
+    return os.fstat(buffer._arena.descriptor).st_blocks * 512
 
 
 def stack(t, first=0, side=84, axis=0):
@@ -205,7 +205,7 @@ def sample_buffer():
         obs = [{"screen": stack(i, side=8), "t": np.float32([i])} for i in (t, t + 1)]
         buffer.append(obs[0], t % 2, t, obs[1], is_state_terminal=t == 5)
     buffer.update_errors(0.99 * (buffer.sample(500).rewards[:, 0] == 3))
-    buffer._hold_states()
+    buffer.hold_states()
     return buffer
 
 
@@ -215,7 +215,7 @@ def test_a_file_keeps_transitions_priorities_and_beta(tmp_path, source):
     buffer = PrioritizedReplayBuffer(7, alpha=1, betasteps=10, num_steps=2)
     buffer.load(tmp_path / "new.npz" if source == "new" else FIXTURE)
     assert (len(buffer), buffer.beta) == (6, pytest.approx(0.46))
-    assert buffer._held_states()["screen"].shape == (128, 4, 8, 8)
+    assert buffer.held_states()["screen"].shape == (128, 4, 8, 8)
     batch = buffer.sample(5000)
     t = batch.states["t"][:, 0].astype(int)
     assert np.mean(t == 3) == pytest.approx(1 / 1.05, abs=0.02)

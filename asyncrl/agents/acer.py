@@ -158,10 +158,10 @@ class ACER(ActorCriticAgent):
             buffer.append(*step, is_state_terminal=is_last, env_id=env, mu=behaviour[t], **more)
         if reset:
             buffer.stop_current_episode(env)
-        has_enough = buffer._is_full or len(buffer) >= max(self.replay_start_size, 1)
+        has_enough = buffer.is_full or len(buffer) >= max(self.replay_start_size, 1)
         for _ in range(replays := self.n_times_replay if has_enough else 0):
             self._networks.begin()
-            self._learn_window(buffer._sample_window(self._rollout_length))
+            self._learn_window(buffer.sample_window(self._rollout_length))
         return replays + (not self.disable_online_update)
 
     def _stop_episode(self, env: Hashable) -> None:

@@ -122,7 +122,7 @@ class ApeXAgent(ReplayAgent):
                 last_value = taken_and_best(value, action, legal_next(info))[1]
             sender.send(self.env_index, done, reset, self.gamma, last_value)
         if done or reset:
-            self.explorer._end_episode()
+            self.explorer.end_episode()
 
     def absorb_rollout(self, rollout: Rollout) -> int:
         """Take the steps in as if they were played here."""
@@ -138,11 +138,11 @@ class ApeXAgent(ReplayAgent):
             self._last, obs = (state, action), steps.observation(t + 1)
             info = rollout.infos[t] if rollout.infos else {}
             info = info if steps.legal is None else {**info, KEY: steps.legal[t + 1]}
-            buffer._next_error = steps.behaviour.item(t) if len(steps.behaviour) else None
+            buffer.next_error = steps.behaviour.item(t) if len(steps.behaviour) else None
             self.observe(
                 obs, reward, steps.terminated and t == last, rollout.reset and t == last, info
             )
-        buffer._set_first_priorities()
+        buffer.set_first_priorities()
         return 0  # The updates that the steps call for follow.
 
 

@@ -138,7 +138,7 @@ class DQN(ApeXAgent):
             return self._play(state, legal)
         state = state if self.recurrent else copied(obs)
         explorer, sender = self.explorer, self._sender
-        explorer._env_index, t = self.env_index, self._explorer_step()
+        explorer.env_index, t = self.env_index, self._explorer_step()
         value = None
         if type(explorer).select_action in _BLIND and not (sender and sender.is_rating):
             action = explorer.select_action(t, lambda: self._player_at(state).greedy_action(legal))
@@ -203,7 +203,7 @@ class DQN(ApeXAgent):
         else:
             self._histories.end((True, self.env_index))
         if done or reset:
-            self.explorer._end_episode()
+            self.explorer.end_episode()
 
     def _update(self) -> None:
         """Learn from one batch. In actor-learner training, only the learner calls this."""
@@ -224,7 +224,7 @@ class DQN(ApeXAgent):
     def _learn(self) -> None:
         buffer, size = self.replay_buffer, nearest_count(self.minibatch_size)
         self._require_demonstrations()
-        buffer._hold_states()
+        buffer.hold_states()
         batch: Any = buffer.sample(size)
         weights = batch.weights / (size if self.batch_accumulator == "mean" else 1)
         networks, margin, l2 = self._current_networks(), None, 0.0
@@ -265,7 +265,7 @@ class DQN(ApeXAgent):
     def _exploring_value(self, obs: Any, t: int) -> Any:
         if not isinstance(self.explorer, ParameterNoise):
             return self._player_at(obs).last_output()
-        weights = self.explorer._noisy_weights(
+        weights = self.explorer.noisy_weights(
             t, obs, self.model, lambda *arguments: evaluate(self, *arguments).q_values
         )
         return evaluate(self, [obs], weights)

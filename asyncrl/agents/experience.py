@@ -75,14 +75,14 @@ class Experience:
         assert self._hindsight is not None
         if obs is not None:
             if not steps:  # In a loop of the user's own, nothing has checked it yet.
-                self._hindsight._check(obs)
-            steps.append(buffer._last_step)
+                self._hindsight.check_observation(obs)
+            steps.append(buffer.last_step)
             goals = copied(obs[ACHIEVED]), copied(obs[DESIRED])
             outcomes.append(Outcome(*goals, copied(info or {})))
         if done or reset or obs is None or len(steps) == _LONGEST_TRAIL:
             del self._trails[env_id]
             if steps:
-                self._hindsight._store(buffer, steps, outcomes, done and obs is not None)
+                self._hindsight.store_copies(buffer, steps, outcomes, done and obs is not None)
 
     def _admit(self, reward: float, observations: Any) -> bool:
         """Whether a step is finite. Reports one that is not, and stops if all are."""

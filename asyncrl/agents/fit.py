@@ -124,7 +124,7 @@ def check_dqn(value: Any, action_space: gym.Space[Any], needs_distribution: bool
 
 
 def check_explorer(explorer: Explorer, action_space: gym.Space[Any]) -> None:
-    is_box, serves = isinstance(action_space, spaces.Box), explorer._serves
+    is_box, serves = isinstance(action_space, spaces.Box), explorer.action_kind
     if serves == ("Discrete" if is_box else "Box"):
         raise MisfitError(
             f"{type(explorer).__name__} explores {serves} actions, but the env has "

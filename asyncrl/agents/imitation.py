@@ -59,21 +59,21 @@ class Pretraining(nn.Module):
 def make_room(buffer: ReplayBuffer, demonstrations: Demonstrations, imitation: Imitation) -> None:
     """Done before workers start, so that all share the room. The first of them fills it."""
     if not len(demonstrations):
-        raise ValueError(f"There is no episode in {demonstrations._source}; record some.")
-    buffer._kept = ReplayBuffer(len(demonstrations), buffer.num_steps)
-    buffer._kept._far_steps = buffer._far_steps = imitation.n_steps
-    buffer._kept_bonus = imitation.priority_bonus
+        raise ValueError(f"There is no episode in {demonstrations.source}; record some.")
+    buffer.demonstrated = ReplayBuffer(len(demonstrations), buffer.num_steps)
+    buffer.demonstrated.far_steps = buffer.far_steps = imitation.n_steps
+    buffer.demonstration_bonus = imitation.priority_bonus
 
 
 def fill(
     kept: ReplayBuffer, demonstrations: Demonstrations, layout: Layout, space: Any, window: int
 ) -> None:
     """Store the episodes as if the agent had played them."""
-    store = kept._lay_out(layout)
+    store = kept.lay_out(layout)
     if len(kept) == len(demonstrations):
         return
     store.clear()  # A worker may have died half way.
-    for episode in demonstrations._episodes:
+    for episode in demonstrations.episodes:
         actions, state = _own_actions(episode, space), episode.observation(0)
         state = following(None, state, window) if window else state
         for t, reward in enumerate(episode.rewards):

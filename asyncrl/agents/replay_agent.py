@@ -112,7 +112,7 @@ class ReplayAgent(NetworkAgent):
     t = cumulative_steps
 
     def get_statistics(self) -> list[tuple[str, float]]:
-        averages, held = self.progress.statistics(), self.replay_buffer._held_states()
+        averages, held = self.progress.statistics(), self.replay_buffer.held_states()
         held_q = math.nan if held is None else evaluate(self, unbatch(held)).max.mean().item()
         return [
             ("average_q", averages["average_q"]),
@@ -191,7 +191,7 @@ class ReplayAgent(NetworkAgent):
         return len(self.replay_buffer) > 0 or self.imitation is not None
 
     def _require_demonstrations(self) -> None:
-        if self.imitation is not None and not self.replay_buffer._kept:
+        if self.imitation is not None and not self.replay_buffer.demonstrated:
             raise RuntimeError("The demonstrations are not in replay; call agent.pretrain(env).")
 
     def _normalize(self, state: Any) -> None:
@@ -213,7 +213,7 @@ class ReplayAgent(NetworkAgent):
         super().join_run(shared)
         names = ("replay_buffer", "demonstrations", "imitation", *_OF_ONE_RUN)
         vars(self).update({name: getattr(shared, name) for name in names})
-        if not (isinstance(explorer, ParameterNoise) and explorer._is_like(shared.explorer)):
+        if not (isinstance(explorer, ParameterNoise) and explorer.can_share_scale(shared.explorer)):
             self.explorer = explorer
 
     def begin_run(self, step: int, plan: LearnerPlan, actors: int | None) -> None:
@@ -236,11 +236,11 @@ class ReplayAgent(NetworkAgent):
 
     def enter_worker(self, index: int, lasting_seed: int) -> None:
         super().enter_worker(index, lasting_seed)
-        self.explorer._enter_actor(index, self.actor_count)
+        self.explorer.enter_actor(index, self.actor_count)
 
     def leave_worker(self) -> None:
         super().leave_worker()
-        self.replay_buffer._stop_all_episodes()
+        self.replay_buffer.stop_all_episodes()
 
     def shared_replay(self) -> ReplayBuffer:
         return self.replay_buffer
@@ -287,14 +287,14 @@ class ReplayAgent(NetworkAgent):
     def _fit_env(self, env: Any, obs: Any) -> Layout:
         """The layout of this env's transitions. Raises MisfitError if a part does not suit it."""
         if self.hindsight is not None:
-            self._env_hindsight = self.hindsight._for_env(env, obs)
+            self._env_hindsight = self.hindsight.for_env(env, obs)
             self._experience = Experience(self._env_hindsight)
         if self.demonstrations is not None and self.process_idx == 0:
             self.demonstrations.check(env)
         self.keep_actions_within(env.action_space)
         action = np.zeros(len(self._bounds[0])) if self._bounds else 0
-        layout = self.replay_buffer._layout_of(self.first_state(obs), action)
-        if (store := self.replay_buffer._find_store()) is not None and store.layout != layout:
+        layout = self.replay_buffer.layout_of(self.first_state(obs), action)
+        if (store := self.replay_buffer.find_store()) is not None and store.layout != layout:
             raise MisfitError(
                 f"The buffer holds {store.layout.describe()}, but this env has "
                 f"{layout.describe()}. Use a new buffer, or a new outdir."
@@ -303,14 +303,14 @@ class ReplayAgent(NetworkAgent):
 
     def _lay_out(self, layout: Layout, action_space: gym.Space[Any]) -> None:
         """One process must go first."""
-        store, kept = self.replay_buffer._lay_out(layout), self.replay_buffer._kept
+        store, kept = self.replay_buffer.lay_out(layout), self.replay_buffer.demonstrated
         if isinstance(action_space, gym.spaces.Discrete):
             store.reserve_masks(int(action_space.n))
         if self.demonstrations is None or kept is None:
             return
         fill(kept, self.demonstrations, layout, action_space, self._window)
         if self._normalization is not None and not self._normalization.count:
-            for episode in self.demonstrations._episodes:
+            for episode in self.demonstrations.episodes:
                 shown = map(episode.observation, range(len(episode)))
                 self._normalization.update([self.phi(obs) for obs in shown])
 

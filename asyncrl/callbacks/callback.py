@@ -49,8 +49,10 @@ class Callback:
     def on_run_end(self, run: Run) -> None:
         """After the last save, however the run ended."""
 
-    def _check_run(self, evaluates: bool, saves_best: bool) -> None:
+    # For the library's own callbacks.
+
+    def check_run(self, evaluates: bool, saves_best: bool) -> None:
         """Raise ValueError, before anything starts, if such a run does not suit."""
 
-    def _restore(self) -> None:
+    def prepare_resume(self) -> None:
         """Before the workers of a resumed run start, once its folder has the mirror's files."""

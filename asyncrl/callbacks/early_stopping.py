@@ -83,7 +83,7 @@ class EarlyStopping(Callback):
             value = own.get(self.metric, evaluation.info.get(self.metric))
             self._judge(run, evaluation.step, value, evaluation.info, counts=True)
 
-    def _check_run(self, evaluates: bool, saves_best: bool) -> None:
+    def check_run(self, evaluates: bool, saves_best: bool) -> None:
         if self.by == "evaluation" and not evaluates:
             raise ValueError(
                 "EarlyStopping has by='evaluation', but the run has no evaluations. "

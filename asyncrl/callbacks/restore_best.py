@@ -60,7 +60,7 @@ class RestoreBest(Callback):
         message = "Restored the weights of step %s, whose mean %s score was %.5g."
         run.logger.info(message, f"{best['step']:,}", self.by, best["score"])
 
-    def _check_run(self, evaluates: bool, saves_best: bool) -> None:
+    def check_run(self, evaluates: bool, saves_best: bool) -> None:
         if self.by == "evaluation" and not (evaluates and saves_best):
             remedy = (
                 "Leave save_best_so_far_agent on"

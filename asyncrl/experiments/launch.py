@@ -72,7 +72,7 @@ def launch(
         torch.set_num_threads(1)  # Idle threads spin, on cores that the workers need.
         state, is_complete = find_starting_point(job, folder, remote, resume, logger)
         for callback in callbacks if resume or settings.step_offset else ():
-            callback._restore()
+            callback.prepare_resume()
         if is_complete:
             with signals, remote.uploading(signals) if remote else contextlib.nullcontext():
                 dispatcher.replay_end(state)

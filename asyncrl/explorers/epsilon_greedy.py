@@ -33,7 +33,7 @@ class EpsilonGreedy(Explorer):
     def _space(self) -> Any:
         return getattr(self.random_action_func, "__self__", None)
 
-    def _enter_actor(self, index: int, actors: int) -> None:
+    def enter_actor(self, index: int, actors: int) -> None:
         if isinstance(space := self._space(), gym.Space):  # Or every actor would draw alike.
             space.seed(random.getrandbits(31))
 
@@ -86,8 +86,8 @@ class PerActorEpsilonGreedy(EpsilonGreedy):
     def compute_epsilon(self, t: int) -> float:
         return float(self.epsilon ** (1 + self.alpha * self._rank))
 
-    def _enter_actor(self, index: int, actors: int) -> None:
-        super()._enter_actor(index, actors)
+    def enter_actor(self, index: int, actors: int) -> None:
+        super().enter_actor(index, actors)
         self._rank = index / max(actors - 1, 1)
 
 

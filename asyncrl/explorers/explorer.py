@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from asyncrl.checks import real_number
+from asyncrl.typed import typed
 
 GreedyAction = Callable[[], Any]
 
@@ -15,8 +16,8 @@ GreedyAction = Callable[[], Any]
 class Explorer(abc.ABC):
     """Chooses a training action. Subclass it, and write `select_action`."""
 
-    _serves: str | None = None  # "Discrete" or "Box" actions; None is both.
-    _env_index = 0  # Set by the agent before each step.
+    action_kind: str | None = None  # "Discrete" or "Box" actions; None is both.
+    env_index = 0  # Set by the agent before each step.
 
     @abc.abstractmethod
     def select_action(
@@ -28,10 +29,10 @@ class Explorer(abc.ABC):
         """The chance of a uniformly random action, for the statistics."""
         return 0.0
 
-    def _enter_actor(self, index: int, actors: int) -> None:
+    def enter_actor(self, index: int, actors: int) -> None:
         return
 
-    def _end_episode(self) -> None:
+    def end_episode(self) -> None:
         return
 
 
@@ -47,7 +48,7 @@ class Greedy(Explorer):
 class Boltzmann(Explorer):
     """Draw an action from softmax(Q / T)."""
 
-    _serves = "Discrete"
+    action_kind = "Discrete"
 
     def __init__(self, T: float = 1.0) -> None:
         self.T = real_number("T", T, 1e-30)
@@ -63,6 +64,7 @@ class Boltzmann(Explorer):
         return random.choices(range(len(weights)), weights)[0]
 
 
+@typed
 class AdditiveOU(Explorer):
     """Add Ornstein-Uhlenbeck noise: x += theta (mu - x) + N(0, sigma^2). Each env has its own x.
 
@@ -71,7 +73,7 @@ class AdditiveOU(Explorer):
         start_with_mu: Start at `mu`, and not at a draw from the process's lasting distribution.
     """
 
-    _serves = "Box"
+    action_kind = "Box"
 
     def __init__(
         self,
@@ -91,12 +93,12 @@ class AdditiveOU(Explorer):
     ) -> Any:
         action, theta = np.asarray(greedy_action_func()), self.theta
         kick = self.sigma * np.random.standard_normal(action.shape)
-        if (noise := self._noise.get(self._env_index)) is not None:
+        if (noise := self._noise.get(self.env_index)) is not None:
             noise = noise + theta * (self.mu - noise) + kick
         else:
             noise = self.mu + kick * (0 if self.start_with_mu else (2 * theta - theta**2) ** -0.5)
-        self._noise[self._env_index] = noise
+        self._noise[self.env_index] = noise
         return (action + noise).astype(np.float32)
 
-    def _enter_actor(self, index: int, actors: int) -> None:
+    def enter_actor(self, index: int, actors: int) -> None:
         self._noise = {}

@@ -30,7 +30,7 @@ class ParameterNoise(Explorer, nn.Module):
         adapt_factor: Each one multiplies or divides the scale by this.
     """
 
-    _serves = "Discrete"
+    action_kind = "Discrete"
     scale: Tensor
 
     def __init__(
@@ -49,7 +49,7 @@ class ParameterNoise(Explorer, nn.Module):
         self.adapt_interval = whole_number("adapt_interval", adapt_interval)
         self.adapt_factor = real_number("adapt_factor", adapt_factor, 1)
         self.register_buffer("scale", torch.tensor(real_number("scale", scale, 1e-9, 1e3)))
-        self._enter_actor(0, 1)
+        self.enter_actor(0, 1)
 
     def select_action(
         self, t: int, greedy_action_func: GreedyAction, action_value: Any = None
@@ -60,20 +60,20 @@ class ParameterNoise(Explorer, nn.Module):
     def compute_epsilon(self, t: int) -> float:
         return linear_decay(self.start_epsilon, self.end_epsilon, self.decay_steps, t)
 
-    def _is_like(self, other: Explorer) -> bool:
+    def can_share_scale(self, other: Explorer) -> bool:
         """Whether the two can share one scale."""
         names = ("start_epsilon", "end_epsilon", "decay_steps", "adapt_interval", "adapt_factor")
         return all(getattr(self, name) == getattr(other, name, None) for name in names)
 
-    def _noisy_weights(self, t: int, obs: Any, model: nn.Module, q_values: QValues) -> _Weights:
+    def noisy_weights(self, t: int, obs: Any, model: nn.Module, q_values: QValues) -> _Weights:
         """The weights of this env's episode."""
         self._recent.append(obs)
         self._steps += 1
         if self._steps % self.adapt_interval == 0:
             self._adapt(t, model, q_values)
-        if self._env_index not in self._episodes:
-            self._episodes[self._env_index] = self._perturb(model)
-        return self._episodes[self._env_index]
+        if self.env_index not in self._episodes:
+            self._episodes[self.env_index] = self._perturb(model)
+        return self._episodes[self.env_index]
 
     def _adapt(self, t: int, model: nn.Module, q_values: QValues) -> None:
         states, epsilon = list(self._recent), self.compute_epsilon(t)
@@ -92,10 +92,10 @@ class ParameterNoise(Explorer, nn.Module):
             if weight in dense
         }
 
-    def _enter_actor(self, index: int, actors: int) -> None:
+    def enter_actor(self, index: int, actors: int) -> None:
         self._episodes: dict[int, _Weights] = {}
         self._recent: deque[Any] = deque(maxlen=_RECENT_STATES)
         self._steps = 0
 
-    def _end_episode(self) -> None:
-        self._episodes.pop(self._env_index, None)
+    def end_episode(self) -> None:
+        self._episodes.pop(self.env_index, None)

@@ -18,17 +18,17 @@ class Arena:
     """
 
     def __init__(self, descriptor: int | None = None) -> None:
-        self._descriptor = _nameless_file() if descriptor is None else descriptor
-        weakref.finalize(self, os.close, self._descriptor)
+        self.descriptor = _nameless_file() if descriptor is None else descriptor
+        weakref.finalize(self, os.close, self.descriptor)
 
     def map(self, size: int, start: int = 0) -> NDArray[np.uint8]:
         """The bytes from `start` up to `size`. One process at a time may ask for new ones."""
-        if os.fstat(self._descriptor).st_size < size:
-            os.ftruncate(self._descriptor, size)
-        return np.frombuffer(mmap.mmap(self._descriptor, size - start, offset=start), np.uint8)
+        if os.fstat(self.descriptor).st_size < size:
+            os.ftruncate(self.descriptor, size)
+        return np.frombuffer(mmap.mmap(self.descriptor, size - start, offset=start), np.uint8)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (reduction.DupFd(self._descriptor),)
+        return _attach, (reduction.DupFd(self.descriptor),)
 
 
 def is_starting_a_process() -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 from asyncrl.checks import whole_number
 from asyncrl.episodes import Player
 from asyncrl.experiments.evaluation import play_games, summarise
+from asyncrl.multiagent.joint_env import JointEnv, Lineup
 from asyncrl.multiagent.players import Players
-from asyncrl.multiagent.table import Leg, Table
 from asyncrl.utils.seeds import derive_seed, last_seed
 
 
@@ -35,11 +35,12 @@ def evaluate(
     if max_episode_len is not None:
         max_episode_len = whole_number("max_episode_len", max_episode_len)
     n_episodes = whole_number("n_episodes", n_episodes)
-    table = Table(env, players, [Leg(names, list(random_players))], max_episode_len, test=True)
-    player = Player(table, None)
+    lineup = Lineup(names, list(random_players))
+    joint_env = JointEnv(env, players, [lineup], max_episode_len, test=True)
+    player = Player(joint_env, None)
     player.reset(derive_seed(last_seed()))
     play_games(player, players.make_snapshot(), None, n_episodes, keep_going=lambda: True)
-    return {name: summarise(games) for name, games in table.finished.items() if games}
+    return {name: summarise(games) for name, games in joint_env.finished.items() if games}
 
 
 def require_players(players: object) -> None:

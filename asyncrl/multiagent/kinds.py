@@ -4,14 +4,16 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from asyncrl.agents import Agent
+from asyncrl.multiagent.joint_env import Lineup
 from asyncrl.multiagent.members import Recipe, build
 from asyncrl.multiagent.players import Players
 from asyncrl.multiagent.spaces import PlayerSpaces, read_spaces
-from asyncrl.multiagent.table import Leg
+from asyncrl.typed import typed
 
 TEAM = "team"
 
 
+@typed
 class Independent(Players):
     """An agent for each player, which learns from that player's rewards alone.
 
@@ -33,10 +35,10 @@ class Independent(Players):
         *,
         see_last_actions: bool = False,
     ) -> None:
-        spaces = read_spaces(env, bool(see_last_actions))
+        spaces = read_spaces(env, see_last_actions)
         self._check_players(list(spaces))
         members = _build_each(agents, spaces)
-        super().__init__(spaces, members, {x: [x] for x in spaces}, bool(see_last_actions))
+        super().__init__(spaces, members, {x: [x] for x in spaces}, see_last_actions)
 
     def _check_players(self, players: list[Hashable]) -> None:
         if len(players) < 2:
@@ -51,7 +53,7 @@ class ZeroSum(Independent):
     A training game's score is the first player's.
     """
 
-    _is_zero_sum = True
+    is_zero_sum = True
 
     def _check_players(self, players: list[Hashable]) -> None:
         if len(players) != 2:
@@ -59,9 +61,9 @@ class ZeroSum(Independent):
                 f"ZeroSum is for two players, but the env has {players}; use Independent or Team."
             )
 
-    def _legs(self, test: bool) -> Sequence[Leg]:
+    def lineups(self, test: bool) -> Sequence[Lineup]:
         first, second = self.spaces
-        return [Leg([first], [second]), Leg([second], [first])] if test else [Leg([first])]
+        return [Lineup([first], [second]), Lineup([second], [first])] if test else [Lineup([first])]
 
 
 class Team(Players):

@@ -72,7 +72,7 @@ class Match:
         present = self._present()
         if not present:
             raise MisfitError("env.agents is empty after reset; list the players who start there.")
-        self._deal_turns(present, observations)
+        self._set_turns(present, observations)
 
     def step(self, actions: Mapping[Hashable, Any]) -> dict[Hashable, Outcome]:
         """`actions` has one for each of `turns`, as its agent gave it."""
@@ -90,7 +90,7 @@ class Match:
         at_limit = self._steps == self._max_episode_len
         self.is_over = at_limit or not staying
         self.is_cut_off = self.is_over and (bool(staying) or any(cut.values()))
-        self._deal_turns([] if self.is_over else staying, observations)
+        self._set_turns([] if self.is_over else staying, observations)
 
         outcomes = {}
         for player in dict.fromkeys([*moves, *rewards, *self._unpaid]):
@@ -153,7 +153,7 @@ class Match:
             _logger.warning("The env's action mask has no effect on actions of %s.", space)
         return None
 
-    def _deal_turns(self, present: list[Hashable], observations: Mapping[Any, Any]) -> None:
+    def _set_turns(self, present: list[Hashable], observations: Mapping[Any, Any]) -> None:
         self.turns = {x: self._latest[x] for x in present if x in observations and self._may_act(x)}
         if present and not self.turns:
             raise MisfitError(

@@ -11,7 +11,7 @@ from typing import Any
 from asyncrl.agents import Agent
 from asyncrl.experiments.store.checkpoints import SCORES, read_checkpoint
 from asyncrl.multiagent.bundle import unbundle
-from asyncrl.multiagent.table import STATISTICS
+from asyncrl.multiagent.joint_env import STATISTICS
 from asyncrl.storage import folders
 from asyncrl.storage.saved_agent import (
     MANIFEST,

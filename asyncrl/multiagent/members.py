@@ -1,4 +1,4 @@
-"""Building the agents that sit at a table, and what each kind needs in order to learn there."""
+"""Building the players' agents, and what each kind needs in order to learn among others."""
 
 import copy
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def build(recipe: Any, spaces: PlayerSpaces) -> Agent:
     return member
 
 
-def twin_of(member: Agent) -> Agent:
+def teammate_of(member: Agent) -> Agent:
     """An agent with a rollout and a memory of its own, and the weights of `member`."""
     if isinstance(member, NetworkAgent):
         return copy.copy(member)  # These start a copy between rollouts.
@@ -70,7 +70,7 @@ def check_trainable(
         )
     check_storable(obs, spaces.observation_space)
     held = min(replay.capacity or 0, len(replay) + players * steps)
-    require_room(replay._layout_of(member.first_state(obs), 0).step_bytes * held, f"{held:,}")
+    require_room(replay.layout_of(member.first_state(obs), 0).step_bytes * held, f"{held:,}")
 
 
 def fit(member: Agent, spaces: PlayerSpaces, obs: Any) -> None:

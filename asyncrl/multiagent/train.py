@@ -14,10 +14,10 @@ from asyncrl.config.settings import declared
 from asyncrl.errors import MisfitError
 from asyncrl.experiments import train_agent_async
 from asyncrl.multiagent.evaluation import require_players
-from asyncrl.multiagent.keeper import Keeper, folders_of, offer_evaluated
+from asyncrl.multiagent.joint_env import JointEnv
+from asyncrl.multiagent.member_saver import MemberSaver, folders_of, offer_evaluated
 from asyncrl.multiagent.members import check_trainable
 from asyncrl.multiagent.players import Players
-from asyncrl.multiagent.table import Table
 from asyncrl.storage.folders import PathLike
 from asyncrl.utils import available_cores
 
@@ -58,36 +58,36 @@ def train_async(
         processes = min(available_cores(), MAX_WORKERS)
     workers = whole_number("processes", processes, 1, MAX_WORKERS)
     steps = whole_number("steps", options.get("steps", RunConfig.steps))
-    # The table keeps this limit, since it is for each game, and an episode may have two.
+    # The joint env keeps this limit, since it is for each game, and an episode may have two.
     if (limit := options.pop("max_episode_len", None)) is not None:
         limit = whole_number("max_episode_len", limit)
-    for name, seats in players._played_by.items():
-        with players._blaming(name):
-            member, spaces = players.members[name], players.spaces[seats[0]]
-            check_trainable(member, spaces, len(seats), workers, steps)
+    for name, own_players in players.played_by.items():
+        with players.naming_in_errors(name):
+            member, spaces = players.members[name], players.spaces[own_players[0]]
+            check_trainable(member, spaces, len(own_players), workers, steps)
 
-    def make_table(index: int, test: bool) -> Table:
+    def make_joint_env(index: int, test: bool) -> JointEnv:
         env = make_env(index, test)
         try:
-            return Table(env, players, players._legs(test), limit, test)
+            return JointEnv(env, players, players.lineups(test), limit, test)
         except MisfitError:
             if hasattr(env, "close"):
                 env.close()
             raise
 
     folders = folders_of(players, Path(outdir).expanduser().absolute())
-    keeper = Keeper(players, folders, options.get("logger") or _logger)
+    saver = MemberSaver(players, folders, options.get("logger") or _logger)
     given = {name: _listed(name, options.get(name, ())) for name in _LISTS}
     if any(given.values()):
-        given["global_step_hooks"].append(lambda env, agent, step: agent._agree_on_settings())
+        given["global_step_hooks"].append(lambda env, agent, step: agent.sync_settings())
     if options.get("save_best_so_far_agent", True):
         given["evaluation_hooks"].append(functools.partial(offer_evaluated, folders))
-    given["callbacks"].append(keeper)
+    given["callbacks"].append(saver)
     with contextlib.ExitStack() as cleanup:
         for member in players.members.values():
             member.actor_count = workers
             cleanup.callback(member.end_run)
-        train_agent_async(outdir, workers, make_table, **{**options, **given, "agent": players})
+        train_agent_async(outdir, workers, make_joint_env, **{**options, **given, "agent": players})
     return players
 
 

@@ -14,6 +14,7 @@ from asyncrl.checks import real_number, whole_number
 from asyncrl.errors import MisfitError
 from asyncrl.nn.constants import HeadWithConstants
 from asyncrl.q_functions.action_value import DiscreteActionValue
+from asyncrl.typed import typed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,6 +98,7 @@ class DistributionalHead(nn.Module):
         return DistributionalDiscreteActionValue(means, log_probs, self.z_values)
 
 
+@typed
 class QuadraticHead(HeadWithConstants):
     """A normalised advantage function (Gu et al. 2016), for Box actions of D numbers.
 
@@ -129,8 +131,8 @@ class QuadraticHead(HeadWithConstants):
 
         bounds = Bounds.of(*ends)
         self._set_constants(
-            constants(bounds.on_both_sides & bool(scale_mu), bounds.centre),
-            if_not_saved=constants(bool(scale_mu) and action_space.is_bounded(), 0),
+            constants(bounds.on_both_sides & scale_mu, bounds.centre),
+            if_not_saved=constants(scale_mu and action_space.is_bounded(), 0),
         )
 
     def forward(self, branches: tuple[Tensor, ...]) -> QuadraticActionValue:

@@ -31,26 +31,26 @@ class Demonstrations:
     """
 
     def __init__(self) -> None:
-        self._episodes: list[Episode] = []
-        self._source = "the demonstrations"
+        self.episodes: list[Episode] = []
+        self.source = "the demonstrations"
 
     def __len__(self) -> int:
-        return sum(map(len, self._episodes))
+        return sum(map(len, self.episodes))
 
     def __copy__(self) -> Self:
         """Episodes that either one gains later are its own."""
-        twin = type(self)()
-        twin._episodes, twin._source = list(self._episodes), self._source
-        return twin
+        other = type(self)()
+        other.episodes, other.source = list(self.episodes), self.source
+        return other
 
     @property
     def n_episodes(self) -> int:
-        return len(self._episodes)
+        return len(self.episodes)
 
     @property
     def returns(self) -> list[float]:
         """Each episode's sum of rewards."""
-        return [float(episode.rewards.sum()) for episode in self._episodes]
+        return [float(episode.rewards.sum()) for episode in self.episodes]
 
     def add_episode(
         self,
@@ -93,14 +93,14 @@ class Demonstrations:
 
     def check(self, env: Any) -> None:
         """Raise ValueError, naming the episode and the field, unless they all fit the env."""
-        if not self._episodes:
-            raise MisfitError(f"There is no episode in {self._source}; record some.")
-        for number, episode in enumerate(self._episodes):
+        if not self.episodes:
+            raise MisfitError(f"There is no episode in {self.source}; record some.")
+        for number, episode in enumerate(self.episodes):
             if problem := find_misfit(
                 episode, numeric_part(env.observation_space), env.action_space
             ):
                 raise MisfitError(
-                    f"Episode {number} of {self._source} does not fit the env: {problem}. "
+                    f"Episode {number} of {self.source} does not fit the env: {problem}. "
                     "Record on the same env, with the same wrappers."
                 )
 
@@ -108,22 +108,22 @@ class Demonstrations:
         """Write the episodes to one .npz file."""
         path = Path(filename).expanduser().absolute()
         check_writable(path.parent)
-        replace_files(path.parent, {path.name: encode_episodes(self._episodes, _KIND, FORMAT)})
+        replace_files(path.parent, {path.name: encode_episodes(self.episodes, _KIND, FORMAT)})
 
     @classmethod
     def load(cls, source: Any) -> Self:
         """Read a file that `save` wrote, or a Minari dataset: its folder, or the object itself."""
         loaded = cls()
         if hasattr(source, "iterate_episodes"):
-            loaded._source = "the Minari dataset"
+            loaded.source = "the Minari dataset"
             loaded._add_minari(source)
         elif not isinstance(source, str | os.PathLike):
             raise TypeError(f"Cannot load demonstrations from {source!r}; give a path.")
         elif (path := Path(source).expanduser()).is_dir():
-            loaded._source = str(path)
+            loaded.source = str(path)
             loaded._add_minari(_open_minari(path))
         else:
-            loaded._source, loaded._episodes = str(path), read_episodes(path, _KIND, FORMAT)
+            loaded.source, loaded.episodes = str(path), read_episodes(path, _KIND, FORMAT)
         return loaded
 
     def _add(self, episode: Episode) -> None:
@@ -131,12 +131,12 @@ class Demonstrations:
         arrays = [episode.actions, *(track.frames for track in episode.tracks)]
         if any(array.dtype.kind not in "biuf" for array in arrays):
             raise ValueError(f"{name} holds more than numbers; give arrays, in dicts and tuples.")
-        for first in self._episodes[:1]:
+        for first in self.episodes[:1]:
             if (found := _shapes(episode)) != (wanted := _shapes(first)):
                 raise ValueError(f"{name} has {found}, but episode 0 has {wanted}; use one env.")
             order = in_order(first.structure, episode.structure)
             episode.structure, episode.tracks = first.structure, [episode.tracks[i] for i in order]
-        self._episodes.append(episode)
+        self.episodes.append(episode)
 
     def _add_minari(self, dataset: Any) -> None:
         for episode in dataset.iterate_episodes():

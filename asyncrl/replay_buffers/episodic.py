@@ -26,17 +26,17 @@ class EpisodicReplayBuffer:
 
     def __init__(self, capacity: int | None = None) -> None:
         self.capacity = None if capacity is None else whole_number("capacity", capacity)
-        self._episodes: deque[Episode] = deque()
+        self.episodes: deque[Episode] = deque()
         self._writers: dict[Hashable, EpisodeWriter] = {}
-        self._steps = self._evicted = 0
-        self._is_full = False  # Evicting whole episodes keeps `len` a little under the capacity.
+        self._steps = self.evicted = 0
+        self.is_full = False  # Evicting whole episodes keeps `len` a little under the capacity.
 
     def __len__(self) -> int:
         return self._steps
 
     @property
     def n_episodes(self) -> int:
-        return len(self._episodes)
+        return len(self.episodes)
 
     def append(
         self,
@@ -58,14 +58,14 @@ class EpisodicReplayBuffer:
             self._writers[env_id] = EpisodeWriter(state)
         self._writers[env_id].add(action, float(reward), mu, next_state, legal)
         if is_state_terminal:
-            self._extend([self._writers.pop(env_id).finish(terminated=True)])
+            self.extend([self._writers.pop(env_id).finish(terminated=True)])
         elif len(self._writers[env_id]) >= min(self.capacity or math.inf, _LONGEST_PIECE):
             self.stop_current_episode(env_id)
 
     def stop_current_episode(self, env_id: Hashable = 0) -> None:
         """End an episode that was cut off."""
         if env_id in self._writers:
-            self._extend([self._writers.pop(env_id).finish(terminated=False)])
+            self.extend([self._writers.pop(env_id).finish(terminated=False)])
 
     def sample_episodes(
         self, n_episodes: int, max_len: int | None = None
@@ -76,37 +76,39 @@ class EpisodicReplayBuffer:
         """
         count = whole_number("n_episodes", n_episodes, 0, self.n_episodes)
         chosen = random.sample(range(self.n_episodes), count)
-        return [_as_steps(_cut(self._episodes[i], max_len)) for i in chosen]
+        return [_as_steps(_cut(self.episodes[i], max_len)) for i in chosen]
 
     def save(self, filename: PathLike) -> None:
         """Write the finished episodes to one file."""
         path = Path(filename).expanduser().absolute()
-        replace_files(path.parent, {path.name: encode_episodes(self._episodes)})
+        replace_files(path.parent, {path.name: encode_episodes(self.episodes)})
 
     def load(self, filename: PathLike) -> None:
         """Replace the contents with a file's. On any error the buffer is unchanged."""
         episodes = read_episodes(Path(filename).expanduser())
-        self._clear()
-        self._extend(episodes)
+        self.clear()
+        self.extend(episodes)
 
-    def _sample_window(self, max_len: int) -> Window:
-        return _cut(self._episodes[random.randrange(len(self._episodes))], max_len)
+    # For agents and the trainer.
 
-    def _stop_all_episodes(self) -> None:
+    def sample_window(self, max_len: int) -> Window:
+        return _cut(self.episodes[random.randrange(len(self.episodes))], max_len)
+
+    def stop_all_episodes(self) -> None:
         for env_id in list(self._writers):
             self.stop_current_episode(env_id)
 
-    def _clear(self) -> None:
-        self._evicted += len(self._episodes)
-        self._episodes, self._writers, self._steps, self._is_full = deque(), {}, 0, False
+    def clear(self) -> None:
+        self.evicted += len(self.episodes)
+        self.episodes, self._writers, self._steps, self.is_full = deque(), {}, 0, False
 
-    def _extend(self, episodes: Iterable[Episode]) -> None:
+    def extend(self, episodes: Iterable[Episode]) -> None:
         for episode in episodes:
-            self._episodes.append(episode)
+            self.episodes.append(episode)
             self._steps += len(episode)
-            while self.capacity and self._steps > self.capacity and len(self._episodes) > 1:
-                self._steps -= len(self._episodes.popleft())
-                self._evicted, self._is_full = self._evicted + 1, True
+            while self.capacity and self._steps > self.capacity and len(self.episodes) > 1:
+                self._steps -= len(self.episodes.popleft())
+                self.evicted, self.is_full = self.evicted + 1, True
 
 
 def _cut(episode: Episode, max_len: int | None) -> Window:

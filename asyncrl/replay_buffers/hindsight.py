@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from asyncrl.checks import one_of, whole_number
+from asyncrl.checks import whole_number
 from asyncrl.episodes import env_attribute
 from asyncrl.errors import MisfitError
 from asyncrl.replay_buffers.episode import in_order
@@ -61,7 +61,7 @@ class Hindsight:
         compute_reward: _Judge | None = None,
         compute_terminated: _Judge | None = None,
     ) -> None:
-        self.strategy = one_of("strategy", strategy, "future", "episode", "final")
+        self.strategy = strategy
         self.n_goals = whole_number("n_goals", n_goals, 1, 1000)
         self.compute_reward, self.compute_terminated = compute_reward, compute_terminated
         for name in ("compute_reward", "compute_terminated"):
@@ -71,15 +71,15 @@ class Hindsight:
                 )
         self._has_warned = False
 
-    def _for_env(self, env: Any, obs: Any) -> "Hindsight":
+    def for_env(self, env: Any, obs: Any) -> "Hindsight":
         """A copy that has this env's methods. Raises MisfitError unless the env has goals."""
         bound = copy.copy(self)
         for name in ("compute_reward", "compute_terminated"):
             setattr(bound, name, getattr(self, name) or env_attribute(env, name))
-        bound._check(obs)
+        bound.check_observation(obs)
         return bound
 
-    def _check(self, obs: Any) -> None:
+    def check_observation(self, obs: Any) -> None:
         if not isinstance(obs, Mapping) or not {ACHIEVED, DESIRED} <= obs.keys():
             raise MisfitError(
                 f"Hindsight needs observations that are dicts with {ACHIEVED!r} and {DESIRED!r}. "
@@ -103,14 +103,14 @@ class Hindsight:
         reward_of, is_end, last = self.compute_reward, self.compute_terminated, len(outcomes) - 1
         assert reward_of is not None
         # An end that the goal did not bring about, such as a fall, comes with every goal.
-        is_doomed = terminated and not (is_end and is_end(*outcomes[last]))
+        always_ends = terminated and not (is_end and is_end(*outcomes[last]))
         for start in range(last + 1):
             for source in self._choose_goals(start, last):
                 goal, rewards, terminal = outcomes[source].achieved, [], False
                 for t in range(start, min(start + horizon, last + 1)):
                     achieved, _, info = outcomes[t]
                     rewards.append(np.asarray(reward_of(achieved, goal, info), float).item())
-                    terminal = (is_doomed and t == last) or bool(
+                    terminal = (always_ends and t == last) or bool(
                         is_end and is_end(achieved, goal, info)
                     )
                     if terminal:
@@ -123,19 +123,17 @@ class Hindsight:
         first = start if self.strategy == "future" else 0
         return random.choices(range(first, last + 1), k=self.n_goals)
 
-    def _store(
+    def store_copies(
         self, buffer: ReplayBuffer, steps: list[Step], outcomes: list[Outcome], terminated: bool
     ) -> None:
         """The copies share every frame but the goal's with `steps`, which the buffer holds."""
         self._check_reward(steps[-1].reward, outcomes[-1])
-        store = buffer._store
+        store = buffer.find_store()
         assert store is not None
         structure = store.layout.structure
         places = (structure[0] if isinstance(structure, tuple) else structure)[DESIRED]
         goals: dict[int, dict[int, Any]] = {}
-        for start, source, rewards, terminal in self._relabel(
-            outcomes, terminated, buffer._horizon
-        ):
+        for start, source, rewards, terminal in self._relabel(outcomes, terminated, buffer.horizon):
             if not math.isfinite(sum(rewards)):
                 raise FloatingPointError(f"compute_reward gave {rewards}; make it finite.")
             if source not in goals:
@@ -144,7 +142,8 @@ class Hindsight:
                 )
                 goals[source] = {i: store.put_field(i, value) for i, value in pairs}
             pairs = zip(steps[start : start + len(rewards)], rewards, strict=True)
-            buffer._put([_with_goal(x, reward, goals[source]) for x, reward in pairs], terminal)
+            copies = [_with_goal(x, reward, goals[source]) for x, reward in pairs]
+            buffer.put_transition(copies, terminal)
 
     def _check_reward(self, paid: float, outcome: Outcome) -> None:
         assert self.compute_reward is not None

@@ -10,10 +10,12 @@ from asyncrl.kernels.sum_tree import LEAST, SUM, find_slots, set_priorities
 from asyncrl.replay_buffers.batch import Rows
 from asyncrl.replay_buffers.store import BATCHES, MAX_PRIORITY, PRIORITIZED, Store
 from asyncrl.replay_buffers.uniform import ReplayBuffer
+from asyncrl.typed import typed
 
 _MAY_BE_UNWRITTEN = 1024  # An actor may still be writing one of this many newest transitions.
 
 
+@typed
 class PrioritizedReplayBuffer(ReplayBuffer):
     """Transitions, drawn in proportion to their priorities (Schaul et al. 2016).
 
@@ -43,10 +45,6 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         error_max: float | None = 1,
         num_steps: int = 1,
     ) -> None:
-        if normalize_by_max not in (True, False, "batch", "memory"):
-            raise ValueError(
-                f"normalize_by_max is {normalize_by_max!r}; use 'batch', 'memory' or False."
-            )
         self.alpha, self.beta0 = real_number("alpha", alpha), real_number("beta0", beta0, 0, 1)
         self.betasteps = None if betasteps is None else real_number("betasteps", betasteps, 1)
         self.eps, self.normalize_by_max = real_number("eps", eps), normalize_by_max
@@ -60,7 +58,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     @property
     def beta(self) -> float:
-        if self.betasteps is None or (store := self._find_store()) is None:
+        if self.betasteps is None or (store := self.find_store()) is None:
             return self.beta0
         return min(self.beta0 + (1 - self.beta0) * store.totals.item(BATCHES) / self.betasteps, 1)
 
@@ -78,19 +76,19 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             )
             is_there = (store.transitions.stamps[slots] == serials) & np.isfinite(own)
             clipped = np.minimum(np.maximum(own[is_there], self.error_min), self.error_max)
-            bonus = self.eps if store is self._store else max(self._kept_bonus, self.eps)
+            bonus = self.eps if store is self._store else max(self.demonstration_bonus, self.eps)
             priorities = (clipped + bonus) ** self.alpha
             set_priorities(store.tree, slots[is_there], priorities)
             store.totals[MAX_PRIORITY] = priorities.max(initial=store.totals[MAX_PRIORITY])
 
-    def _set_first_priorities(self) -> None:
+    def set_first_priorities(self) -> None:
         if self._store is not None and (errors := self._first_errors):
             _prioritize_new(self._store)
             self._sampled = [(self._store, np.array(list(errors)))]
             self.update_errors(list(errors.values()))
-        super()._set_first_priorities()
+        super().set_first_priorities()
 
-    def _mass(self, store: Store) -> float:
+    def _total_weight(self, store: Store) -> float:
         _prioritize_new(store)
         return store.tree.item(1, SUM)
 
@@ -115,7 +113,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         else:
             unit = sum(x.tree[1, SUM] for x in stores) / sum(map(len, stores))
         weights = (priorities / unit) ** -self.beta
-        self._lay_out(stores[0].layout).totals[BATCHES] += 1
+        self.lay_out(stores[0].layout).totals[BATCHES] += 1
         return weights.astype(np.float32)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -47,12 +47,12 @@ class ReplayBuffer:
     """
 
     _store: Store | None  # None until this process has found it in the arena.
-    _last_step: Step  # The one that `append` last took.
-    _kept: "ReplayBuffer | None" = None  # Demonstrations, which are drawn too and never leave.
-    _kept_bonus = 0.0  # What their priorities have in place of `eps`.
-    _far_steps = 0
+    last_step: Step  # The one that `append` last took.
+    demonstrated: "ReplayBuffer | None" = None  # These are drawn too, and never leave.
+    demonstration_bonus = 0.0  # What their priorities have in place of `eps`.
+    far_steps = 0
     _first_errors: dict[int, float]  # By serial, until they become priorities.
-    _next_error: float | None = None  # For the step that `append` takes next.
+    next_error: float | None = None  # For the step that `append` takes next.
 
     def __init__(self, capacity: int | None = None, num_steps: int = 1) -> None:
         self.capacity = None if capacity is None else whole_number("capacity", capacity, 1, 2**32)
@@ -60,7 +60,7 @@ class ReplayBuffer:
         self._use(Arena(), None)
 
     def __len__(self) -> int:
-        return 0 if (store := self._find_store()) is None else len(store)
+        return 0 if (store := self.find_store()) is None else len(store)
 
     def append(
         self,
@@ -80,7 +80,7 @@ class ReplayBuffer:
         if next_state is None and not is_state_terminal:
             raise ValueError("next_state is None; give it, unless is_state_terminal is True.")
         if (store := self._store) is None:
-            store = self._lay_out(self._layout_of(state, action))
+            store = self.lay_out(self.layout_of(state, action))
         action, layout = np.array(action), store.layout
         if action.shape != layout.action_shape or not fits(action, layout.action_dtype):
             raise ValueError(f"Replay holds {layout.describe()}, but got the action {action}.")
@@ -93,12 +93,12 @@ class ReplayBuffer:
         if next_state is not None:
             episode.latest = store.put_observation(next_state, before, shift=1) or before
         mask = 0 if next_legal is None else store.put_mask(next_legal)
-        self._last_step = Step(before, action, reward, episode.latest, mask, self._next_error)
-        episode.steps.append(self._last_step)
+        self.last_step = Step(before, action, reward, episode.latest, mask, self.next_error)
+        episode.steps.append(self.last_step)
         if is_state_terminal:
             self._flush(self._episodes.pop(env_id), 0, terminal=True)
         else:
-            self._flush(episode, self._horizon - 1, terminal=False)
+            self._flush(episode, self.horizon - 1, terminal=False)
 
     def stop_current_episode(self, env_id: Hashable = 0) -> None:
         """End an episode that was cut off, and add its last, shorter transitions."""
@@ -107,12 +107,13 @@ class ReplayBuffer:
 
     def sample(self, n: int) -> Transitions:
         """`n` independent draws."""
-        stores = [x._store for x in (self, self._kept) if x is not None and len(x) and x._store]
+        buffers = self, self.demonstrated
+        stores = [x._store for x in buffers if x is not None and len(x) and x._store]
         if not stores:
             raise ValueError("The buffer is empty; append to it before sampling.")
         counts = [n]
         if len(stores) == 2:
-            own, kept = map(self._mass, stores)
+            own, kept = map(self._total_weight, stores)
             counts = [count := np.random.binomial(n, own / (own + kept)), n - count]
         pairs = zip(stores, counts, strict=True)
         parts = [read_rows(store, count, self._draw) for store, count in pairs if count]
@@ -127,32 +128,19 @@ class ReplayBuffer:
 
     def load(self, filename: PathLike) -> None:
         """Replace the contents with a file's. On any error the buffer is unchanged."""
-        self._load([Path(filename).expanduser()])
+        self.load_parts([Path(filename).expanduser()])
 
-    def _mass(self, store: Store) -> float:
-        """In proportion to the chance of a draw from this store."""
-        return len(store)
-
-    def _draw(self, store: Store, n: int, lost: Ints | None) -> Ints:
-        return draw_uniformly(store, n, lost)
-
-    def _weigh(self, parts: list[Rows], stores: list[Store]) -> Floats:
-        return np.ones(sum(len(x.serials) for x in parts), np.float32)
+    # For agents and the trainer.
 
     @property
-    def _horizon(self) -> int:
-        return max(self.num_steps, self._far_steps)
+    def horizon(self) -> int:
+        return max(self.num_steps, self.far_steps)
 
-    def _layout_of(self, obs: Any, action: Any) -> Layout:
-        layout, store = Layout.of(obs, action, self.num_steps, self._far_steps), self._find_store()
+    def layout_of(self, obs: Any, action: Any) -> Layout:
+        layout, store = Layout.of(obs, action, self.num_steps, self.far_steps), self.find_store()
         return layout if store is None else layout.with_dtypes_of(store.layout)
 
-    def _flush(self, episode: _Episode, keep: int, terminal: bool) -> None:
-        while len(episode.steps) > keep:
-            self._put(episode.steps, terminal)
-            del episode.steps[0]
-
-    def _put(self, steps: list[Step], terminal: bool) -> None:
+    def put_transition(self, steps: list[Step], terminal: bool) -> None:
         """Add the transition that starts with the first step. `terminal` is of the last."""
         assert self._store is not None
         values = [*steps[0].state, steps[0].action]
@@ -165,51 +153,42 @@ class ReplayBuffer:
         if steps[0].error is not None:
             self._first_errors[serial] = steps[0].error
 
-    def _set_first_priorities(self) -> None:
+    def set_first_priorities(self) -> None:
         """Of the transitions that came with an error. Only the process that samples may."""
-        self._first_errors, self._next_error = {}, None
+        self._first_errors, self.next_error = {}, None
 
-    def _stop_all_episodes(self) -> None:
+    def stop_all_episodes(self) -> None:
         for env_id in list(self._episodes):
             self.stop_current_episode(env_id)
 
-    def _held_states(self) -> Any:
-        """The batch that `_hold_states` drew, or None."""
-        store = self._find_store()
+    def held_states(self) -> Any:
+        """The batch that `hold_states` drew, or None."""
+        store = self.find_store()
         if store is None or not (count := int(store.totals[HELD])):
             return None
         return store.layout.join([frames[:count].copy() for frames in store.held])
 
-    def _hold_states(self) -> None:
+    def hold_states(self) -> None:
         """Draw a set of states that stays fixed, unless there is one."""
-        if (store := self._find_store()) is not None and not store.totals[HELD]:
-            source = store if self._kept is None else self._kept._lay_out(store.layout)
+        if (store := self.find_store()) is not None and not store.totals[HELD]:
+            source = store if self.demonstrated is None else self.demonstrated.lay_out(store.layout)
             states = read_rows(source, HELD_STATES, draw_uniformly).frames["state"]
             for held, frames in zip(store.held, states, strict=True):
                 held[:] = frames
             store.totals[HELD] = HELD_STATES
 
-    def _find_store(self) -> Store | None:
+    def find_store(self) -> Store | None:
         if self._store is None:
             self._store = Store.find(self._arena)
         return self._store
 
-    def _lay_out(self, layout: Layout) -> Store:
+    def lay_out(self, layout: Layout) -> Store:
         """The store, made with this layout if there is none. One process must go first."""
-        if (store := self._find_store()) is None:
+        if (store := self.find_store()) is None:
             self._store = store = Store.create(self._arena, layout, self.capacity)
         return store
 
-    def _use(self, arena: Arena, store: Store | None) -> None:
-        self._arena, self._store = arena, store
-        self._episodes: dict[Hashable, _Episode] = {}
-        self._first_errors = {}
-
-    def _encode(self) -> bytes:
-        store = self._find_store()
-        return encode_transitions(store, range(0) if store is None else range(*store.span()), True)
-
-    def _load(
+    def load_parts(
         self, sources: Sequence[Path | bytes], skip: Callable[[ValueError], None] | None = None
     ) -> None:
         """Read files, oldest first. `skip` hears of damaged ones, which otherwise raise."""
@@ -233,7 +212,7 @@ class ReplayBuffer:
                     f"{source!s} holds transitions of {layout.num_steps} steps, but num_steps is "
                     f"{self.num_steps}. Build the buffer as it was, or delete the run's replay/."
                 )
-            if layout.far_steps != self._far_steps:
+            if layout.far_steps != self.far_steps:
                 raise ValueError(
                     f"{source!s} is from an agent with other imitation settings. Build the agent "
                     "as it was, with or without demonstrations, or delete the run's replay/."
@@ -243,6 +222,30 @@ class ReplayBuffer:
             attempt(source, lambda reader: reader.read_into(store, last))  # noqa: B023
         self._use(arena, store)
 
+    def _total_weight(self, store: Store) -> float:
+        """In proportion to the chance of a draw from this store."""
+        return len(store)
+
+    def _draw(self, store: Store, n: int, lost: Ints | None) -> Ints:
+        return draw_uniformly(store, n, lost)
+
+    def _weigh(self, parts: list[Rows], stores: list[Store]) -> Floats:
+        return np.ones(sum(len(x.serials) for x in parts), np.float32)
+
+    def _flush(self, episode: _Episode, keep: int, terminal: bool) -> None:
+        while len(episode.steps) > keep:
+            self.put_transition(episode.steps, terminal)
+            del episode.steps[0]
+
+    def _use(self, arena: Arena, store: Store | None) -> None:
+        self._arena, self._store = arena, store
+        self._episodes: dict[Hashable, _Episode] = {}
+        self._first_errors = {}
+
+    def _encode(self) -> bytes:
+        store = self.find_store()
+        return encode_transitions(store, range(0) if store is None else range(*store.span()), True)
+
     def __getstate__(self) -> dict[str, Any]:
         """A new process shares the memory. Any other copy has its own."""
         contents = self._arena if is_starting_a_process() else self._encode()
@@ -251,4 +254,4 @@ class ReplayBuffer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if isinstance(self._arena, bytes):
-            self._load([self._arena])
+            self.load_parts([self._arena])

@@ -1,5 +1,7 @@
 """Atari games under Gymnasium's API, with DeepMind's preprocessing."""
 
+from typing import Literal
+
 import gymnasium as gym
 import numpy as np
 from ale_py import ALEInterface, LoggerMode
@@ -7,6 +9,7 @@ from ale_py.env import AtariEnv
 from gymnasium.wrappers import TransformObservation
 
 from asyncrl.checks import whole_number
+from asyncrl.typed import typed
 from asyncrl.wrappers.atari_game import AtariGame
 from asyncrl.wrappers.atari_names import find_game, title
 from asyncrl.wrappers.atari_screen import ColourScreen, SmallGreyScreen, shrink
@@ -42,6 +45,7 @@ def make_atari(env_id: str, max_frames: int | None = 108_000) -> Wrapper:
     return AtariGame(env, ColourScreen)
 
 
+@typed
 def wrap_deepmind(
     env: Env,
     episode_life: bool = True,
@@ -49,7 +53,7 @@ def wrap_deepmind(
     frame_stack: bool = True,
     scale: bool = False,
     fire_reset: bool = False,
-    channel_order: str = "chw",
+    channel_order: Literal["chw", "hwc"] = "chw",
     flicker: bool = False,
 ) -> Wrapper:
     """Turn a game from `make_atari` into stacks of 84x84 grey frames.
@@ -63,8 +67,6 @@ def wrap_deepmind(
         channel_order: "chw" or "hwc".
         flicker: Blank each frame with probability 1/2.
     """
-    if channel_order not in ("chw", "hwc"):
-        raise ValueError(f"channel_order is {channel_order!r}; use 'chw' or 'hwc'.")
     env = _small_grey(env)
     if episode_life:
         env = EpisodicLife(env)

@@ -16,7 +16,7 @@ class EpisodicLife(Wrapper):
     Such a step has `info["life_lost"]`, and only the reset right after it keeps the game.
     """
 
-    _changes_reward = True  # It drops the idle step's.
+    changes_reward = True  # It drops the idle step's.
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
@@ -47,7 +47,7 @@ class EpisodicLife(Wrapper):
 class FireOnReset(Wrapper):
     """Press FIRE and one more button at the start, for games that wait for it."""
 
-    _changes_reward = True  # It drops those of its own steps.
+    changes_reward = True  # It drops those of its own steps.
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
@@ -65,7 +65,7 @@ class FireOnReset(Wrapper):
 
 
 class ClipReward(Wrapper):
-    _changes_reward = True
+    changes_reward = True
 
     def step(self, action: Any) -> Step:
         obs, reward, terminated, truncated, info = self.env.step(action)

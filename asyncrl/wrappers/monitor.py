@@ -13,6 +13,7 @@ from asyncrl.wrappers.base import (
     Step,
     Wrapper,
     require_frames,
+    require_function,
     rgb_frame,
     steps_per_second,
 )
@@ -27,10 +28,10 @@ class Monitor(Wrapper):
 
     Args:
         env: Its render_mode becomes "rgb_array".
-        directory: Made when the first video starts. Several envs may share it.
+        directory: Made when the first video starts. Several envs may share it, and no file
+            is overwritten.
         video_callable: Given a game's number, says whether to record it. The default
             takes 0, 1, 8, 27 and so on, then every 1,000th. False records none.
-        force, resume, write_upon_reset: Accepted for PFRL's scripts. No file is overwritten.
         uid: Tells this env's files from others'. The default is unique.
         mode: Starts each file's name, such as "training" or "evaluation".
     """
@@ -40,9 +41,7 @@ class Monitor(Wrapper):
         env: Env,
         directory: str | os.PathLike[str],
         video_callable: Callable[[int], bool] | Literal[False] | None = None,
-        force: bool = False,
-        resume: bool = False,
-        write_upon_reset: bool = False,
+        *,
         uid: str | None = None,
         mode: str | None = None,
     ) -> None:
@@ -52,6 +51,8 @@ class Monitor(Wrapper):
         self._directory = Path(directory).absolute()
         self._prefix = "-".join(filter(None, [mode or "video", uid, uuid.uuid4().hex[:6]]))
         self._wanted = _cubes_then_thousands if video_callable is None else video_callable
+        if self._wanted is not False:
+            require_function("video_callable", self._wanted, "game")
         self._games, self._playing, self._goes_on = 0, False, False
         self._video: Generator[None, Any, None] | None = None
 

@@ -24,10 +24,9 @@ class Render(Wrapper):
 
     Args:
         env: Its render_mode becomes "rgb_array", unless it is "human" and has its own window.
-        kwargs: Accepted for PFRL's scripts; Gymnasium's `render` takes no arguments.
     """
 
-    def __init__(self, env: Env, **kwargs: Any) -> None:
+    def __init__(self, env: Env) -> None:
         if env.render_mode != "human":
             require_frames(env, str(env.unwrapped))
             os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")

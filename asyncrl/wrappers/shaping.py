@@ -23,7 +23,7 @@ class PotentialShaping(Wrapper):
             `LinearInterpolationHook(steps, 1.0, 0.0, PotentialShaping.set_weight)`.
     """
 
-    _changes_reward = True
+    changes_reward = True
 
     def __init__(
         self, env: Env, potential: Callable[[Any], float], gamma: float, weight: float = 1.0

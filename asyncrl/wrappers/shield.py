@@ -28,7 +28,7 @@ class Shield(Wrapper):
             otherwise 0.
     """
 
-    _changes_reward = True
+    changes_reward = True
 
     def __init__(
         self,

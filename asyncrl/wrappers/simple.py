@@ -35,7 +35,7 @@ class CastObservationToFloat32(Wrapper):
 class ScaleReward(Wrapper):
     """Multiply the rewards by `scale`. Logs still show each game's raw score."""
 
-    _changes_reward = True
+    changes_reward = True
 
     def __init__(self, env: Env, scale: float) -> None:
         super().__init__(env)

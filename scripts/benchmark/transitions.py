@@ -41,7 +41,7 @@ def report_memory(steps: list[tuple[Any, ...]]) -> None:
         for step, done in steps:
             buffer.append(*step, is_state_terminal=done)
     buffer.sample(32)
-    used = os.fstat(buffer._arena._descriptor).st_blocks * 512
+    used = os.fstat(buffer._arena.descriptor).st_blocks * 512
     print(f"{len(buffer):,} prioritized transitions of random Breakout take {used / 1e9:.2f} GB")
 
 

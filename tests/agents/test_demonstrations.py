@@ -203,7 +203,7 @@ def test_a_misfit_is_refused_before_anything_is_written(tmp_path, mode):
 def test_spawned_workers_share_the_demonstrations(tmp_path):
     agent = imitator()
     train_dqn("actor-learner", tmp_path, agent, steps=20, processes=1, start_method="spawn")
-    assert (agent.pretraining.updates, len(agent.replay_buffer._kept)) == (10, 20)
+    assert (agent.pretraining.updates, len(agent.replay_buffer.demonstrated)) == (10, 20)
 
 
 def test_a_loop_of_ones_own_is_told_to_pretrain():

@@ -185,4 +185,4 @@ def test_replay_files_keep_the_masks(tmp_path, source, fixtures):
     batch = transitions.sample(50)
     wanted = np.array([masks[1], [True] * 3, masks[3]])
     np.testing.assert_equal(batch.next_legal, wanted[batch.actions])
-    np.testing.assert_equal(episodes._episodes[0].legal, masks)
+    np.testing.assert_equal(episodes.episodes[0].legal, masks)

@@ -79,7 +79,7 @@ def test_the_window_shows_each_step_no_faster_than_its_cap(cli, trained, person)
 def test_play_records_the_keys_and_dqn_learns_from_them(cli, person):
     person.script = iter(["", "left", "", "", "right", "x", *["right"] * 10, "escape"])
     hint = cli("play my_env:Lamp --env-arg pay=2").rpartition("asyncrl ")[2]
-    episodes = Demonstrations.load("demonstrations.npz")._episodes
+    episodes = Demonstrations.load("demonstrations.npz").episodes
     assert [x.actions.tolist() for x in episodes] == [[0] + [1] * 9, [1, 1]]
     cli(f"{hint} --set 'imitation={{pretrain_updates=5}}' --steps 10 --outdir a")
     assert Path("a/10_finish/pretraining.pt").exists()
@@ -91,13 +91,13 @@ def test_play_records_the_keys_and_dqn_learns_from_them(cli, person):
 def test_play_takes_keys_of_ones_own_and_keeps_to_the_mask(cli, person):
     person.script = iter(["", "a", "", "escape"])
     cli("play my_env:Lamp --key a=1 --key none=0 --out a.npz")
-    assert Demonstrations.load("a.npz")._episodes[0].actions.tolist() == [1, 0]
+    assert Demonstrations.load("a.npz").episodes[0].actions.tolist() == [1, 0]
     with Path("my_env.py").open("a") as file:
         file.write("Lamp.legal_actions = [1]\n")
     del sys.modules["my_env"]
     person.script = iter(["left", "right", "escape"])
     cli("play my_env:Lamp --out b.npz")
-    assert Demonstrations.load("b.npz")._episodes[0].actions.tolist() == [1]
+    assert Demonstrations.load("b.npz").episodes[0].actions.tolist() == [1]
     assert "give an action of Discrete(2)" in cli("play my_env:Lamp --key a=7", fails=True)
     assert "no key 'lefft'" in cli("play my_env:Lamp --key lefft=0", fails=True)
 

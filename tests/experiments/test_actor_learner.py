@@ -273,9 +273,9 @@ def test_replay_epsilon_and_counters_go_on_after_a_resume(tmp_path, first, secon
     assert old.explorer.scale > 0.02
 
     new = train_dqn(second, tmp_path, resumable(), steps=501, resume=True)
-    (before, after), held = (x.replay_buffer for x in (old, new)), old.replay_buffer._held_states()
+    (before, after), held = (x.replay_buffer for x in (old, new)), old.replay_buffer.held_states()
     assert (len(after), after.beta) == (501, pytest.approx(before.beta + 0.0006))
-    np.testing.assert_array_equal(after._held_states(), held)
+    np.testing.assert_array_equal(after.held_states(), held)
     priorities = [x._store.tree[1024:, 0][1:480] for x in (before, after)]
     assert np.ptp(priorities[0]) > 0.1
     assert np.count_nonzero(~np.isclose(*priorities)) <= 4  # The one batch since.

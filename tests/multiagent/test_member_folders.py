@@ -130,7 +130,7 @@ def test_what_hooks_and_callbacks_set_reaches_every_teammate(tmp_path):
         agent.members["team"].beta = 0.5
         agent.optimizer.param_groups[0]["lr"] = 0.125
         if step == 120:
-            assert {(seat.beta, seat.gamma) for seat in agent._seats.values()} == {(0.5, 0.5)}
+            assert {(x.beta, x.gamma) for x in agent._agents.values()} == {(0.5, 0.5)}
 
     team = Team(Meet("abc"), small())
     train(tmp_path, team, global_step_hooks=[hook], callbacks=[Discount()], step_offset=1)

@@ -42,7 +42,7 @@ class RolloutQueue:
         slot, rest = row.item(_PUT) % _DEPTH, memoryview(payload)
         while rest:
             place = _offset(lane, slot) + len(payload) - len(rest)
-            rest = rest[os.pwrite(self._arena._descriptor, rest, place) :]
+            rest = rest[os.pwrite(self._arena.descriptor, rest, place) :]
         row[_FIRST_LENGTH + slot] = len(payload)
         add(row, _PUT, 1)
 
@@ -54,7 +54,7 @@ class RolloutQueue:
             if add(row, _PUT, 0) > row.item(_TAKEN):
                 slot = row.item(_TAKEN) % _DEPTH
                 size = row.item(_FIRST_LENGTH + slot)
-                payload = os.pread(self._arena._descriptor, size, _offset(lane, slot))
+                payload = os.pread(self._arena.descriptor, size, _offset(lane, slot))
                 add(row, _TAKEN, 1)
                 return payload
         return None

@@ -13,6 +13,7 @@ from typing import Any
 from asyncrl.credentials import hide, hide_in_command, secrets_in
 from asyncrl.storage.folders import PathLike, check_writable, replace_files
 from asyncrl.storage.saved_agent import encode_json
+from asyncrl.typed import convert
 
 # No diff, since uncommitted lines may hold a key in any form.
 _GIT_RECORDS = {
@@ -27,7 +28,7 @@ def prepare_output_dir(
     basedir: PathLike | None = None,
     exp_id: str | None = None,
     argv: Sequence[str] | None = None,
-    time_format: str = "%Y%m%dT%H%M%S.%f",
+    *,
     make_backup: bool = True,
 ) -> str:
     """Make `basedir/<timestamp>`, or `basedir/exp_id`, and return its path.
@@ -40,11 +41,12 @@ def prepare_output_dir(
         basedir: Defaults to the working directory.
         make_backup: If `basedir/exp_id` has contents, copy it aside first.
     """
+    make_backup = convert("make_backup", make_backup, bool)
     if dataclasses.is_dataclass(args) and not isinstance(args, type):
         args = dataclasses.asdict(args)
     settings = args if isinstance(args, Mapping) else vars(args)
     now, base = datetime.datetime.now(), Path(basedir or ".").expanduser()
-    stamp = now.strftime(time_format)
+    stamp = now.strftime("%Y%m%dT%H%M%S.%f")
     check_writable(base / (exp_id or stamp))
     secrets = secrets_in(settings)
     command = hide_in_command(sys.argv if argv is None else argv, secrets)

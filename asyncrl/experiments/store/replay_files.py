@@ -156,12 +156,12 @@ class EpisodeJournal(ReplayJournal):
         super().__init__(send)
         self._buffer, self._worker = buffer, worker
         self._number = int(files[-1].name.partition("-")[0]) if files else 0
-        buffer._stop_all_episodes()
+        buffer.stop_all_episodes()
         if files:
-            buffer._clear()
+            buffer.clear()
         for path in files:
             try:
-                buffer._extend(read_episodes(path))
+                buffer.extend(read_episodes(path))
             except NewerFormatError as error:
                 raise MisfitError(str(error)) from error
             except ValueError as problem:
@@ -170,16 +170,16 @@ class EpisodeJournal(ReplayJournal):
             self._files.append((path.name, self._saved))
 
     def close(self) -> None:
-        self._buffer._stop_all_episodes()
+        self._buffer.stop_all_episodes()
         with contextlib.suppress(OSError):  # The supervisor has gone.
             self.save()
 
     def _serials(self) -> range:
-        first = self._buffer._evicted + 1
+        first = self._buffer.evicted + 1
         return range(first, first + self._buffer.n_episodes)
 
     def _encode(self, serials: range) -> Iterator[tuple[ReplayFile, int]]:
-        new = list(itertools.islice(reversed(self._buffer._episodes), len(serials)))[::-1]
+        new = list(itertools.islice(reversed(self._buffer.episodes), len(serials)))[::-1]
         self._number += 1
         yield ReplayFile(f"{self._number}-{self._worker}.npz", encode_episodes(new)), serials[-1]
 
@@ -201,17 +201,17 @@ class TransitionJournal(ReplayJournal):
     def save(self) -> None:
         """With the priorities and the held states."""
         self._save_new()
-        if (store := self._buffer._find_store()) is not None:
+        if (store := self._buffer.find_store()) is not None:
             stop = self._serials().stop
             self._write(ReplayFile(_STATE, encode_transitions(store, range(stop, stop), True)))
             self._folder.flush(now=True)
 
     def _serials(self) -> range:
-        store = self._buffer._find_store()
+        store = self._buffer.find_store()
         return range(1, 1) if store is None else range(*store.span())
 
     def _encode(self, serials: range) -> Iterator[tuple[ReplayFile, int]]:
-        store = self._buffer._find_store()
+        store = self._buffer.find_store()
         assert store is not None
         for start in range(0, len(serials), length := part_length(store)):
             part = serials[start : start + length]
@@ -228,7 +228,7 @@ def load_transitions(buffer: ReplayBuffer, folder: ReplayFolder, logger: logging
     files = [path for _, path in folder.transition_files()]
     state = [path for path in [folder.path / _STATE] if path.exists()]
     if files:
-        buffer._load(files + state, skip=lambda x: logger.warning("Skipping some replay: %s", x))
+        buffer.load_parts(files + state, lambda x: logger.warning("Skipping some replay: %s", x))
     return bool(files)
 
 

@@ -63,7 +63,7 @@ class Dispatcher:
         callbacks, evaluates = _checked(callbacks), job.settings.evaluates
         counts: collections.Counter[str] = collections.Counter()
         for callback in callbacks:
-            callback._check_run(evaluates, job.settings.save_best_so_far_agent)
+            callback.check_run(evaluates, job.settings.save_best_so_far_agent)
             counts[name := type(callback).__name__] += 1
             run = Run(agent=job.agent, outdir=outdir, logger=logger, evaluates=evaluates)
             key = f"{name}-{counts[name]}"

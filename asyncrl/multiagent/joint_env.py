@@ -23,22 +23,22 @@ OUTCOMES = "outcomes"
 STATISTICS = ("mean", "median", "stdev", "max", "min")
 
 
-class Leg(NamedTuple):
+class Lineup(NamedTuple):
     """One game of an episode: whose scores make up the episode's, and who plays at random."""
 
     scored: Sequence[Hashable]
     at_random: Sequence[Hashable] = ()
 
 
-class Situation(NamedTuple):
-    """A table's observation."""
+class JointObservation(NamedTuple):
+    """What the players whose turn it is are shown."""
 
     turns: dict[Hashable, Turn]
     shown: dict[Hashable, Any]  # Filled at a reset only, for checks.
 
 
-class Table(gym.Env[Situation, dict[Hashable, Any]]):
-    """An episode is one game for each leg, and its score is the mean of theirs.
+class JointEnv(gym.Env[JointObservation, dict[Hashable, Any]]):
+    """An episode is one game for each lineup, and its score is the mean of theirs.
 
     Attributes:
         parallel_env: The PettingZoo env.
@@ -51,49 +51,49 @@ class Table(gym.Env[Situation, dict[Hashable, Any]]):
         self,
         env: Any,
         players: "Players",
-        legs: Sequence[Leg],
+        lineups: Sequence[Lineup],
         max_episode_len: int | None,
         test: bool,
     ) -> None:
         spaces = read_spaces(env, players.see_last_actions)
         _require_same(spaces, players.spaces)
-        self.parallel_env, self._legs, self._test = env, legs, test
-        self._spaces, self._labels = players.spaces, players._labels
-        self._match = Match(env, players._seen_spaces(), players.see_last_actions, max_episode_len)
-        self._expects_zero_sum = players._is_zero_sum
+        self.parallel_env, self._lineups, self._test = env, lineups, test
+        self._spaces, self._labels = players.spaces, players.labels
+        self._match = Match(env, players.seen_spaces(), players.see_last_actions, max_episode_len)
+        self._expects_zero_sum = players.is_zero_sum
         self.finished: dict[Hashable, list[Game]] = {player: [] for player in spaces}
         by_label = {self._labels[player]: x for player, x in spaces.items()}
         observations: Any = gym.spaces.Dict({k: x.observation_space for k, x in by_label.items()})
-        actions: Any = TableActions({k: x.action_space for k, x in by_label.items()})
+        actions: Any = JointActions({k: x.action_space for k, x in by_label.items()})
         self.observation_space, self.action_space = observations, actions
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Situation, dict[str, Any]]:
+    ) -> tuple[JointObservation, dict[str, Any]]:
         super().reset(seed=seed)
-        self._leg, self._leg_scores, self._was_cut_off = 0, list[float](), False
+        self._game, self._earlier_scores, self._was_cut_off = 0, list[float](), False
         self._match.reset(seed)
-        return Situation(self._turns(), self._match.shown()), {}
+        return JointObservation(self._turns(), self._match.shown()), {}
 
     def step(
         self, action: dict[Hashable, Any]
-    ) -> tuple[Situation, float, bool, bool, dict[str, Any]]:
-        match, leg = self._match, self._legs[self._leg]
-        chance = {x: self._random_action(x) for x in match.turns if x in leg.at_random}
+    ) -> tuple[JointObservation, float, bool, bool, dict[str, Any]]:
+        match, lineup = self._match, self._lineups[self._game]
+        chance = {x: self._random_action(x) for x in match.turns if x in lineup.at_random}
         outcomes: dict[Hashable, Outcome] = match.step({**action, **chance})
-        outcomes = {x: outcome for x, outcome in outcomes.items() if x not in leg.at_random}
+        outcomes = {x: outcome for x, outcome in outcomes.items() if x not in lineup.at_random}
         games = match.games()
-        scored = {x: games[x] for x in leg.scored if x in games}
-        scores = [*self._leg_scores, _mean([game.score for game in scored.values()])]
-        is_over = match.is_over and self._leg + 1 == len(self._legs)
+        scored = {x: games[x] for x in lineup.scored if x in games}
+        scores = [*self._earlier_scores, _mean([game.score for game in scored.values()])]
+        is_over = match.is_over and self._game + 1 == len(self._lineups)
         if match.is_over:
             self._note(scored, games)
             if not is_over:
-                self._leg, self._leg_scores = self._leg + 1, scores
+                self._game, self._earlier_scores = self._game + 1, scores
                 match.reset(None)
         info = {OUTCOMES: outcomes, "game_score": _mean(scores)}
         cut_off = is_over and self._was_cut_off
-        return Situation(self._turns(), {}), 0.0, is_over and not cut_off, cut_off, info
+        return JointObservation(self._turns(), {}), 0.0, is_over and not cut_off, cut_off, info
 
     def get_statistics(self) -> list[tuple[str, float]]:
         """Each player's scores, in the games that finished since the last call."""
@@ -111,7 +111,7 @@ class Table(gym.Env[Situation, dict[Hashable, Any]]):
         self.parallel_env.close()
 
     def _turns(self) -> dict[Hashable, Turn]:
-        at_random = self._legs[self._leg].at_random
+        at_random = self._lineups[self._game].at_random
         return {x: turn for x, turn in self._match.turns.items() if x not in at_random}
 
     def _note(self, scored: dict[Hashable, Game], games: dict[Hashable, Game]) -> None:
@@ -135,8 +135,8 @@ class Table(gym.Env[Situation, dict[Hashable, Any]]):
         return space.sample() - space.start if hasattr(space, "start") else space.sample()
 
 
-class TableActions(gym.spaces.Dict):
-    """Tells a table from an env that was given to the trainer as it is."""
+class JointActions(gym.spaces.Dict):
+    """Tells a `JointEnv` from an env that was given to the trainer as it is."""
 
 
 def _mean(values: list[float]) -> float:

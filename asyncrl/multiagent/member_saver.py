@@ -17,7 +17,7 @@ _logger = logging.getLogger("asyncrl.multiagent")
 def folders_of(players: Players, outdir: Path) -> dict[Hashable, MemberFolder]:
     """A member that plays for everyone has the run's own scores."""
     is_team = len(players.members) == 1
-    labels = players._member_labels.items()
+    labels = players.member_labels.items()
     return {name: MemberFolder(outdir, x, "" if is_team else f"{x}/") for name, x in labels}
 
 
@@ -34,12 +34,12 @@ def offer_evaluated(
     columns = {**eval_stats, **dict(env_stats)}
     for name, folder in folders.items():
         try:
-            folder.offer(evaluator.members[name], evaluator._member_manifest(name), step, columns)
+            folder.offer(evaluator.members[name], evaluator.member_manifest(name), step, columns)
         except OSError as error:
             _logger.warning("%s misses the weights of step %d: %s.", folder.path, step, error)
 
 
-class Keeper(Callback):
+class MemberSaver(Callback):
     """A write that fails is tried again, as the trainer's own are."""
 
     every_seconds = 0.5
@@ -58,7 +58,7 @@ class Keeper(Callback):
         self._has_new_saves = True
         self._error: OSError | None = None
 
-    def _restore(self) -> None:
+    def prepare_resume(self) -> None:
         """Before the workers start, since they must map the same memory."""
         for buffer, folder in self._replays:
             load_transitions(buffer, folder, self._logger)
@@ -98,7 +98,7 @@ class Keeper(Callback):
             journal.save()
 
     def _follow(self, run: Run, is_idle: bool = False) -> None:
-        self._players._agree_on_settings()
+        self._players.sync_settings()
         try:
             scores = (run.outdir / SCORES).read_text(encoding="utf-8-sig")
             for folder in self._folders.values():
