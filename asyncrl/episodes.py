@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from asyncrl import masks, normalized
+from asyncrl import hybrid, masks, normalized
 from asyncrl.errors import MisfitError
 from asyncrl.observations import observation_reader, space_seen_by
 
@@ -90,7 +90,27 @@ def action_converter(space: Any) -> Callable[[Any], Any] | None:
     if isinstance(space, spaces.Box):
         rounded = np.asarray if np.issubdtype(space.dtype, np.floating) else np.rint
         return lambda a: np.array(rounded(shaped(a)).clip(space.low, space.high), space.dtype)
-    return None
+    return _hybrid_converter(space) if hybrid.is_hybrid(space) else None
+
+
+def _hybrid_converter(space: Any) -> Callable[[Any], Any]:
+    def choice(part: Any) -> Callable[[Any], int]:
+        return lambda numbers: int(numbers[0]) + int(part.start)
+
+    places, converters = hybrid.slices_of(space), list[Any]()
+    for part in hybrid.parts_of(space):
+        converters.append(
+            choice(part) if isinstance(part, spaces.Discrete) else action_converter(part)
+        )
+
+    def convert(action: Any) -> Any:
+        is_vector = isinstance(action, np.ndarray) and action.dtype == np.float32
+        if not is_vector or action.shape != (places[-1].stop,):
+            return action  # A user's own agent or function gives a member of the space.
+        pairs = zip(converters, places, strict=True)
+        return hybrid.assemble(space, (into_part(action[x]) for into_part, x in pairs))
+
+    return convert
 
 
 @dataclasses.dataclass(slots=True)
@@ -174,6 +194,8 @@ class Player:
         self._shows_mask = has_fields and masks.KEY in self.observation_space.spaces
         self._space = getattr(env, "action_space", None)
         self._into_space = action_converter(self._space)
+        has_choices = isinstance(self._space, spaces.Discrete | spaces.MultiDiscrete)
+        self._reads_masks = has_choices or hybrid.is_hybrid(self._space)
         self._ask_for_mask: Callable[[Any], masks.Legal] | None = None
         self.has_masked = self._has_warned = False
         self.obs: Any = None
@@ -252,7 +274,7 @@ class Player:
         if mask is None and ask is None:
             return
         legal = None
-        if not isinstance(self._space, spaces.Discrete | spaces.MultiDiscrete):
+        if not self._reads_masks:
             if not self._has_warned:
                 self._has_warned = True
                 _logger.warning(

@@ -11,11 +11,12 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from asyncrl.errors import MisfitError
+from asyncrl.hybrid import children_of, choice_counts
 
 KEY = "action_mask"
 TRAINED_WITH = "trained_with_action_masks"  # In an agent's metadata.
 NEVER = -1e9  # A logit. Unlike -inf, it keeps the entropy's gradient finite.
-# [actions] or, for MultiDiscrete, [choices, the most actions of any]. None: all are legal.
+# [actions] or, for several choices, [choices, the most actions of any]. None: all are legal.
 Legal = NDArray[np.bool_] | None
 
 
@@ -87,8 +88,13 @@ def in_observation(obs: Any) -> Any:
 
 
 def from_mask(mask: Any, space: Any) -> NDArray[np.bool_]:
-    """For MultiDiscrete it is a mask for each choice, or all of those end to end."""
-    counts = [int(space.n)] if isinstance(space, spaces.Discrete) else space.nvec.ravel().tolist()
+    """For several choices it is a mask for each, or all of those end to end."""
+    if isinstance(space, spaces.Discrete):
+        counts = [int(space.n)]
+    elif isinstance(space, spaces.MultiDiscrete):
+        counts = space.nvec.ravel().tolist()
+    else:
+        counts, mask = choice_counts(space), _end_to_end(mask, space)
     try:
         flat = np.concatenate([np.ravel(x) for x in mask]) if _is_ragged(mask) else np.ravel(mask)
     except ValueError:
@@ -123,6 +129,29 @@ def from_legal_actions(value: Any, space: Any) -> NDArray[np.bool_]:
             f"env.legal_actions is {_show(value)}; list actions of {space}, or give {n} booleans."
         )
     return np.isin(np.arange(start, start + n), items)
+
+
+def _end_to_end(mask: Any, space: Any) -> Any:
+    """Of hybrid actions. The mask may have the form of the space, with None for "all legal"."""
+    counts, children = choice_counts(space), children_of(space)
+    if mask is None:
+        return np.ones(sum(counts), bool)
+    if not counts:
+        raise MisfitError(
+            f"The action mask {_show(mask)} cannot limit actions of {space}. Give masks only for "
+            "Discrete and MultiDiscrete parts."
+        )
+    if children is None:
+        legal = from_mask(mask, space).reshape(len(counts), -1)
+        return legal[np.arange(max(counts)) < np.array(counts)[:, None]]
+    is_listed = isinstance(mask, tuple | list) and not all(map(np.isscalar, mask))
+    if is_listed and isinstance(space, spaces.Tuple):
+        mask = dict(enumerate(mask))
+    if not isinstance(mask, Mapping):
+        return mask
+    if unknown := [key for key in mask if key not in children]:
+        raise MisfitError(f"The action mask has the parts {unknown}; use only those of {space}.")
+    return np.concatenate([_end_to_end(mask.get(key), x) for key, x in children.items()])
 
 
 def _read(info: Mapping[str, Any] | None) -> Legal:

@@ -13,6 +13,8 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 
 from asyncrl.errors import MisfitError
 from asyncrl.explorers import AdditiveOU, Explorer
+from asyncrl.hybrid import is_hybrid, parts_of
+from asyncrl.policies.hybrid import Product
 from asyncrl.q_functions import (
     ContinuousActionValue,
     DiscreteActionValue,
@@ -30,9 +32,10 @@ _SERVED: dict[str, tuple[type, ...]] = {
 
 
 def require_served(algorithm: str, action_space: gym.Space[Any]) -> None:
-    if isinstance(action_space, _SERVED[algorithm]):
-        return
     others = [name for name, kinds in _SERVED.items() if isinstance(action_space, kinds)]
+    others += ["A3C"] * is_hybrid(action_space)
+    if algorithm in others:
+        return
     remedy = f"Use {' or '.join(others)}" if others else "Flatten it with a gymnasium.ActionWrapper"
     raise MisfitError(f"{algorithm} cannot serve the action space {action_space}. {remedy}.")
 
@@ -159,6 +162,9 @@ def _check_policy(policy: Distribution, action_space: gym.Space[Any]) -> None:
             f"The policy has batch shape {list(policy.batch_shape)} for one observation, not [1]. "
             "Wrap it in torch.distributions.Independent, or flatten its input."
         )
+    if isinstance(policy, Product) or is_hybrid(action_space):
+        _check_parts(policy, action_space)
+        return
     if isinstance(policy, Categorical):
         _check_count("chooses among", policy.logits.shape[-1], action_space)
         return
@@ -175,6 +181,18 @@ def _check_policy(policy: Distribution, action_space: gym.Space[Any]) -> None:
             raise _misfit(f"chooses among {counts} actions", action_space)
     elif isinstance(base, Normal) and not isinstance(action_space, spaces.Box):
         raise _misfit("gives real numbers", action_space)
+
+
+def _check_parts(policy: Distribution, action_space: gym.Space[Any]) -> None:
+    if not isinstance(policy, Product):
+        raise MisfitError(
+            f"For actions of {action_space}, end the policy with HybridHead(env.action_space)."
+        )
+    parts = parts_of(action_space)
+    if not is_hybrid(action_space) or len(policy.parts) != len(parts):
+        raise _misfit(f"gives actions of {len(policy.parts)} parts", action_space)
+    for own, part in zip(policy.parts, parts, strict=True):
+        _check_policy(own, part)
 
 
 def _check_count(verb: str, count: int, action_space: gym.Space[Any]) -> None:

@@ -10,6 +10,7 @@ from asyncrl import normalized
 from asyncrl.agents import Agent
 from asyncrl.checks import whole_number
 from asyncrl.episodes import Player, action_converter, seed_unless_seeded
+from asyncrl.hybrid import is_hybrid
 from asyncrl.masks import KEY
 from asyncrl.observations import numeric_part, observation_reader
 from asyncrl.replay_buffers import Demonstrations
@@ -37,6 +38,11 @@ def record_demonstrations(
         max_episode_len = whole_number("max_episode_len", max_episode_len)
     if not isinstance(policy, Agent) and not callable(policy):
         raise TypeError(f"policy is {policy!r}; pass an agent, or a function of the observation.")
+    if is_hybrid(space := getattr(env, "action_space", None)):
+        raise ValueError(
+            f"Demonstrations are for DQN, which cannot serve {space}. Flatten it with a "
+            "gymnasium.ActionWrapper."
+        )
     if filename is not None:
         require_new_file(filename)
     player, recorded = Player(env, max_episode_len, policy), Demonstrations()

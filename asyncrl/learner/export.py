@@ -13,6 +13,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
+from asyncrl.hybrid import choice_counts
 from asyncrl.learner import onnx_file
 from asyncrl.learner.compiled_policy import has_policy, one_thread
 from asyncrl.learner.predictor import Predictor
@@ -70,7 +71,8 @@ class Export:
         shapes, obs = map_leaves(lambda _: {0: batch}, tensors), tensors.pop("obs")
         with _NoNoise():
             results = leaves(policy(obs, **tensors))
-        self.outputs = dict(zip(("action", "next_state"), map(np.asarray, results), strict=False))
+        names = [*_names("action", actions), "next_state"]
+        self.outputs = dict(zip(names, map(np.asarray, results), strict=False))
         try:
             self.program = torch.export.export(
                 policy, (obs,), tensors, dynamic_shapes=shapes, strict=False
@@ -96,7 +98,7 @@ class Export:
 
     def _find_mask(self, wanted: bool | None) -> tuple[bool, bool]:
         """Whether the mask is an input, and whether it is a field of the observation."""
-        can_take = isinstance(self._actions, spaces.Discrete | spaces.MultiDiscrete)
+        can_take = bool(choice_counts(self._actions))
         if wanted and not can_take:
             raise ValueError(
                 f"Only Discrete and MultiDiscrete actions take a mask, not {self._actions}."
@@ -118,8 +120,7 @@ class Export:
         if self._state_shape:
             inputs["state"] = np.zeros((rows, *self._state_shape), np.float32)
         if self._takes_mask or self.reads_mask:
-            counts = np.ravel(getattr(self._actions, "nvec", spaces.flatdim(self._actions)))
-            scores = [rng.random((rows, n)) for n in counts]
+            scores = [rng.random((rows, n)) for n in choice_counts(self._actions)]
             mask = np.concatenate([x >= np.median(x, 1, keepdims=True) for x in scores], axis=1)
             if self._takes_mask:
                 inputs[KEY] = mask
@@ -128,7 +129,7 @@ class Export:
         return inputs
 
     def _named(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        names = [".".join(map(str, ("obs", *path))) for path, _ in fields(self._observations)]
+        names = _names("obs", self._observations)
         return dict(zip([*names, *list(inputs)[1:]], leaves(inputs), strict=True))
 
     def _as_onnx(self) -> tuple[bytes, Runner]:
@@ -154,11 +155,11 @@ class Export:
             state: list[Any] = []
             for _ in steps:
                 inputs = self._sample(rows, rng) | dict(zip(["state"], state, strict=False))
-                got, *state = run(inputs)
+                outputs = run(inputs)
                 mask = inputs["obs"][KEY] if self.reads_mask else inputs.get(KEY)
-                wanted = predictor.predict(inputs["obs"], True, mask, False)
-                is_real = wanted.dtype.kind == "f"
-                agreements.append(np.isclose(got, wanted, 1e-3, 1e-3) if is_real else got == wanted)
+                wanted = leaves(predictor.predict(inputs["obs"], True, mask, False))
+                agreements.append(np.hstack(list(map(_agreement, outputs, wanted))))
+                state = outputs[len(wanted) :]
         return 1 - float(np.concatenate(agreements).mean(0).min())
 
 
@@ -169,6 +170,16 @@ class _NoNoise(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         median = _MEDIANS.get(getattr(func, "__name__", "").partition(".")[0])
         return result if median is None else result.fill_(median)
+
+
+def _names(whole: str, space: Any) -> list[str]:
+    return [".".join(map(str, (whole, *path))) for path, _ in fields(space)]
+
+
+def _agreement(got: NDArray[Any], wanted: NDArray[Any]) -> NDArray[np.bool_]:
+    """[rows, numbers in a row]."""
+    is_same = np.isclose(got, wanted, 1e-3, 1e-3) if wanted.dtype.kind == "f" else got == wanted
+    return is_same.reshape(len(wanted), -1)
 
 
 def _sample_batch(space: Any, rows: int, rng: np.random.Generator) -> Any:

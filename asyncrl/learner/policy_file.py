@@ -12,6 +12,7 @@ import torch
 from gymnasium import spaces
 
 import asyncrl
+from asyncrl import observations
 from asyncrl.config.toml_file import Config, checked, storable
 from asyncrl.errors import MisfitError
 from asyncrl.storage.folders import check_writable, replace_files
@@ -30,7 +31,9 @@ class Spaces(NamedTuple):
 
     def require_fit(self, env: Any) -> None:
         theirs = env.observation_space, env.action_space
-        if (theirs[0].shape, theirs[1]) != (self.observation_space.shape, self.action_space):
+        # Dicts are equal in any order, but a policy draws their parts in one.
+        parts, own_parts = (list(observations.fields(x[1])) for x in (theirs, self))
+        if (theirs[0].shape, parts) != (self.observation_space.shape, own_parts):
             raise MisfitError(
                 f"The agent is for {self[0]} and {self[1]}, but this env has {theirs[0]} and "
                 f"{theirs[1]}. Name the env that it learned on."

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch.distributions import Categorical, Distribution
 
-from asyncrl import normalized
+from asyncrl import hybrid, normalized
 from asyncrl.agents import DQN
 from asyncrl.agents.history import following
 from asyncrl.episodes import action_converter
@@ -41,6 +41,8 @@ class Predictor:
         self._read, self._into_space = observation_reader(observations), action_converter(actions)
         is_plain = not on_torch and isinstance(actions, spaces.Discrete | spaces.Box)
         self._compiled = CompiledPolicy(agent) if is_plain else None
+        self._is_hybrid = hybrid.is_hybrid(actions)
+        self._has_choices = bool(hybrid.choice_counts(actions))
         self._memories: list[Any] = []
         if any(isinstance(x, RunningNormalization) for x in agent.model.modules()):
             normalized.remember_raw_observations()
@@ -63,7 +65,10 @@ class Predictor:
             chosen = tuple(x if x.ndim else x.item() for x in drawn.numpy())
         self._memories = list(memories)
         actions = list(map(self._into_space or int, chosen))
-        return np.array(actions) if is_batch else actions[0]
+        if not is_batch:
+            return actions[0]
+        columns = _columns(self._actions, actions) if self._is_hybrid else [actions]
+        return hybrid.assemble(self._actions, map(np.array, columns))
 
     def probability(self, obs: Any, actions: Any, mask: Any, starts: Any) -> Any:
         rows, is_batch = self._rows(obs)
@@ -73,15 +78,20 @@ class Predictor:
             raise ValueError("NAF's actions have no density; use predict.")
         if actions is not None:
             sizes = [x.batch_shape[0] for x in policies]
-            pairs = zip(policies, self._own_actions(actions, len(rows)).split(sizes), strict=True)
+            own = _own_actions(self._actions, actions, len(rows))
+            pairs = zip(policies, own.split(sizes), strict=True)
             found = torch.cat([policy.log_prob(x).exp() for policy, x in pairs])
         elif isinstance(self._actions, spaces.Box):
             raise ValueError(
                 f"{self._actions} has no list of actions; pass some, for their density."
             )
         else:
-            found = torch.cat([getattr(x, "base_dist", x).probs for x in policies])
-        return found.numpy() if is_batch else found.numpy()[0]
+            columns = zip(*(x.parts if self._is_hybrid else [x] for x in policies), strict=True)
+            tables = map(_probabilities, hybrid.parts_of(self._actions), columns)
+            found = hybrid.assemble(self._actions, tables)
+        return map_leaves(
+            lambda x: x if x is None else x.numpy()[slice(None) if is_batch else 0], found
+        )
 
     def _recall(self, starts: Any, count: int) -> list[Any]:
         """Each row's memory. None starts an episode."""
@@ -143,8 +153,7 @@ class Predictor:
     def _masks(self, mask: Any, rows: list[Any], is_batch: bool) -> list[Legal]:
         if mask is None and not self._agent.metadata.get(TRAINED_WITH):
             return [None] * len(rows)
-        takes_masks = isinstance(self._actions, spaces.Discrete | spaces.MultiDiscrete)
-        if mask is None and takes_masks:
+        if mask is None and self._has_choices:
             mask, is_batch = list(map(in_observation, rows)), True
             if mask[0] is None:
                 raise ValueError(
@@ -153,23 +162,16 @@ class Predictor:
                 )
         if mask is None:
             return [None] * len(rows)
-        if not takes_masks:
+        if not self._has_choices:
             raise ValueError(f"action_mask cannot limit actions of {self._actions}; leave it out.")
+        if is_batch and isinstance(mask, Mapping):
+            raise ValueError("action_mask is one dict; for a batch, list one for each row.")
         masks = list(mask) if is_batch else [mask]
         if len(masks) != len(rows):
             raise ValueError(
                 f"There are {len(masks)} masks; give one for each of {len(rows)} rows."
             )
         return [legal_now({KEY: from_mask(x, self._actions)}) for x in masks]
-
-    def _own_actions(self, actions: Any, count: int) -> torch.Tensor:
-        space, given = self._actions, np.asarray(actions)
-        is_whole = given.size == count * np.prod(space.shape)
-        rows: Any = given.reshape(count, *space.shape) if is_whole else [None]
-        if not all(_fits(row, space) for row in rows):
-            raise ValueError(f"actions is {actions!r}; give one of {space} for each observation.")
-        own = torch.as_tensor(rows - getattr(space, "start", 0), dtype=torch.float32)
-        return own if isinstance(space, spaces.Discrete) else own.reshape(count, -1)
 
 
 class _Point:
@@ -180,6 +182,37 @@ class _Point:
 
     def sample(self) -> torch.Tensor:
         return self.mode
+
+
+def _columns(space: Any, members: list[Any]) -> list[Any]:
+    """For each part of a hybrid space, its value in each member."""
+    return list(zip(*(hybrid.take_apart(space, x) for x in members), strict=True))
+
+
+def _probabilities(part: Any, policies: Any) -> torch.Tensor | None:
+    if isinstance(part, spaces.Box):
+        return None
+    return torch.cat([getattr(x, "base_dist", x).probs for x in policies])
+
+
+def _own_actions(space: Any, actions: Any, count: int) -> torch.Tensor:
+    """As the policy draws them."""
+    advice = f"give one of {space} for each observation."
+    if hybrid.is_hybrid(space):
+        try:
+            is_listed = isinstance(actions, list)
+            columns = (_columns if is_listed else hybrid.take_apart)(space, actions)
+            pairs = zip(hybrid.parts_of(space), columns, strict=True)
+            return torch.column_stack([_own_actions(part, x, count) for part, x in pairs])
+        except (LookupError, TypeError, ValueError):
+            raise ValueError(f"actions is {actions!r}; {advice}") from None
+    given = np.asarray(actions)
+    is_whole = given.size == count * np.prod(space.shape)
+    rows: Any = given.reshape(count, *space.shape) if is_whole else [None]
+    if not all(_fits(row, space) for row in rows):
+        raise ValueError(f"actions is {actions!r}; {advice}")
+    own = torch.as_tensor(rows - getattr(space, "start", 0), dtype=torch.float32)
+    return own if isinstance(space, spaces.Discrete) else own.reshape(count, -1)
 
 
 def _as_policy(output: Any, legal: Legal) -> Any:

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Independent, Normal
 
 from asyncrl.agents import DQN
+from asyncrl.hybrid import assemble, choice_counts, parts_of
 from asyncrl.learner.torch_memory import Memory
 from asyncrl.masks import KEY
 from asyncrl.network.inputs import as_action_value
+from asyncrl.policies.hybrid import Product
 from asyncrl.presets.features import Features
 from asyncrl.presets.own_models import RawInputs
 from asyncrl.presets.papers import scale_pixels
@@ -47,7 +49,7 @@ class TorchPolicy(nn.Module):
         output, state = self.memory.step(x, state) if self.memory else (self.model(x), None)
         mask = obs[KEY].flatten(1).bool() if self._reads_mask else action_mask
         head = output[0] if isinstance(output, tuple) else as_action_value(output)
-        actions = _into_space(_scores(head, self._draws), self._actions, mask)
+        actions = _choose(head, self._draws, self._actions, mask)
         return (actions, state) if self.memory else actions
 
 
@@ -84,6 +86,17 @@ def _flat(batch: Tensor, space: Any) -> Tensor:
     columns = np.repeat(np.arange(len(counts)), counts)
     values = np.concatenate([np.arange(n) for n in counts]) + np.ravel(space.start)[columns]
     return (rows.long().index_select(1, torch.tensor(columns)) == torch.tensor(values)).float()
+
+
+def _choose(head: Any, draws: bool, space: Any, mask: Tensor | None) -> Any:
+    """A batch of actions or, for a hybrid space, its dicts and tuples with a batch in each part."""
+    heads, actions, start = head.parts if isinstance(head, Product) else [head], [], 0
+    for own, part in zip(heads, parts_of(space), strict=True):
+        stop = start + sum(choice_counts(part))
+        legal = None if mask is None or stop == start else mask[:, start:stop]
+        actions.append(_into_space(_scores(own, draws), part, legal))
+        start = stop
+    return assemble(space, actions)
 
 
 def _scores(head: Any, draws: bool) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 from asyncrl import masks
 from asyncrl.episodes import Game, action_converter
 from asyncrl.errors import MisfitError
+from asyncrl.hybrid import is_hybrid
 from asyncrl.multiagent.spaces import LAST_ACTIONS, OBSERVATION, PlayerSpaces, split_mask
 from asyncrl.observations import observation_reader
 from asyncrl.trees import copied
@@ -148,6 +149,11 @@ class Match:
                 return masks.from_mask(mask, space)
             except MisfitError as error:
                 raise MisfitError(f"Player {player!r}: {error}") from error
+        if is_hybrid(space):
+            raise MisfitError(
+                f"Player {player!r} has an action mask, which with several agents cannot limit "
+                f"actions of {space}. Make them MultiDiscrete, or leave the mask out."
+            )
         if not self._has_warned:
             self._has_warned = True
             _logger.warning("The env's action mask has no effect on actions of %s.", space)

@@ -12,12 +12,15 @@ from asyncrl.errors import MisfitError
 from asyncrl.kernels.actor_critic import choose_action
 from asyncrl.kernels.jit import Floats
 from asyncrl.masks import NEVER, Legal, best_legal, require_width
+from asyncrl.policies.hybrid import Product
 
 
 def restrict(policy: Any, legal: Legal) -> Any:
     """The policy, given that its action is legal. `legal` may have a row for each of the batch."""
     if legal is None:
         return policy
+    if isinstance(policy, Product):
+        return Product(list(map(restrict, policy.parts, _masks_of_parts(policy, legal))))
     if isinstance(policy, Independent):
         choices = restrict(policy.base_dist, legal)
         return Independent(choices, policy.reinterpreted_batch_ndims, validate_args=False)
@@ -33,6 +36,9 @@ def restrict(policy: Any, legal: Legal) -> Any:
 
 def draw_action(policy: Distribution, deterministic: bool, legal: Legal) -> Any:
     """From a policy for a batch of one."""
+    if isinstance(policy, Product):
+        pairs = zip(policy.parts, _masks_of_parts(policy, legal), strict=True)
+        return np.hstack([draw_action(x, deterministic, own) for x, own in pairs], dtype=np.float32)
     action = policy.mode.detach() if deterministic else _sample(policy)
     if legal is not None:  # Rounding or a NaN can pick an action that has no probability.
         is_legal = np.take_along_axis(legal, action[0].numpy()[..., None], -1)[..., 0]
@@ -51,6 +57,22 @@ def greedy_action(action_value: Any, legal: Legal = None) -> Any:
 
 def normal_noise(shape: int | tuple[int, ...]) -> Floats:
     return np.random.standard_normal(shape).astype(np.float32)
+
+
+def _masks_of_parts(policy: Product, legal: Legal) -> list[Legal]:
+    """`legal` has a row for each choice. A part that is no choice gets None."""
+    masks: list[Legal] = []
+    row = 0
+    for part in policy.parts:
+        choices = getattr(part, "base_dist", part)
+        if legal is None or not isinstance(choices, Categorical):
+            masks.append(None)
+            continue
+        count = part.event_shape.numel()
+        rows = slice(row, row + count) if part.event_shape else row
+        masks.append(legal[..., rows, : choices.logits.shape[-1]])
+        row += count
+    return masks
 
 
 def _sample(policy: Distribution) -> Tensor:

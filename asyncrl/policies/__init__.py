@@ -7,6 +7,7 @@ from asyncrl.policies.gaussian import (
     GaussianHeadWithFixedCovariance,
     GaussianHeadWithStateIndependentCovariance,
 )
+from asyncrl.policies.hybrid import HybridHead
 from asyncrl.policies.softmax import BernoulliHead, MultiCategoricalHead, SoftmaxCategoricalHead
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "GaussianHeadWithDiagonalCovariance",
     "GaussianHeadWithFixedCovariance",
     "GaussianHeadWithStateIndependentCovariance",
+    "HybridHead",
     "MultiCategoricalHead",
     "SoftmaxCategoricalHead",
 ]

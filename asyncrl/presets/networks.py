@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from asyncrl import policies, q_functions
+from asyncrl.hybrid import parts_of
 from asyncrl.initializers import init_normal
 from asyncrl.nn import (
     Branched,
@@ -18,6 +19,7 @@ from asyncrl.nn import (
     RecurrentSequential,
     RunningNormalization,
 )
+from asyncrl.policies.hybrid import head_width, usual_head
 from asyncrl.presets.features import Features, channels_first
 
 _IMAGE_WIDTH = 256
@@ -120,16 +122,14 @@ class NetworkBuilder:
         return head.append(q_functions.DiscreteActionValueHead())
 
     def _policy(self) -> nn.Module:
-        space, size = self._actions, spaces.flatdim(self._actions)
-        layers = self._head(size * (2 if isinstance(space, spaces.Box) else 1), gain=0.01)
-        if isinstance(space, spaces.Discrete):
-            return layers.append(policies.SoftmaxCategoricalHead())
-        if isinstance(space, spaces.MultiDiscrete):
-            return layers.append(policies.MultiCategoricalHead(space.nvec.flat))
-        if isinstance(space, spaces.MultiBinary):
-            return layers.append(policies.BernoulliHead())
-        nn.init.constant_(layers[-1].get_parameter("bias")[size:], _FIRST_VARIANCE_INPUT)
-        return layers.append(policies.BoundedGaussianHead(space.low, space.high))
+        parts = parts_of(self._actions)
+        widths = list(map(head_width, parts))
+        layers = self._head(sum(widths), gain=0.01)
+        biases = layers[-1].get_parameter("bias").detach().split(widths)
+        for part, bias in zip(parts, biases, strict=True):
+            if isinstance(part, spaces.Box):
+                bias[len(bias) // 2 :] = _FIRST_VARIANCE_INPUT
+        return layers.append(usual_head(self._actions))
 
     def _head(
         self, outputs: int, gain: float = 1.0, extra_inputs: int = 0, activation: type = nn.Tanh

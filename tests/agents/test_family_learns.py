@@ -272,7 +272,9 @@ def test_acer_on_pendulum_with_a_fixed_variance_and_the_trust_region(tmp_path):
     [
         ("n-step-q", BOX[0], "Use A3C or ACER"),
         ("acer", spaces.MultiBinary(2), "Use A3C"),
-        ("a3c", spaces.Dict(a=spaces.Discrete(2)), "ActionWrapper"),
+        ("acer", spaces.Dict(a=spaces.Discrete(2)), "Use A3C"),
+        ("n-step-q", spaces.Tuple([spaces.Discrete(2)]), "Use A3C"),
+        ("a3c", spaces.Dict(a=spaces.Discrete(2), b=spaces.Text(3)), "ActionWrapper"),
     ],
 )
 def test_an_agent_that_cannot_serve_a_space_names_one_that_can(
