@@ -87,14 +87,15 @@ def _packages_of(extra: str) -> str:
 
 
 def require_env_maker(make_env: Any) -> None:
-    _require_arguments("make_env", make_env, "index", "test")
+    require_function("make_env", make_env, "index", "test")
 
 
 def require_step_hook(hook: Any) -> None:
-    _require_arguments("A step hook", hook, "env", "agent", "step")
+    require_function("A step hook", hook, "env", "agent", "step")
 
 
-def _require_arguments(name: str, function: Any, *arguments: str) -> None:
+def require_function(name: str, function: Any, *arguments: str) -> Any:
+    """Return `function`, if it can be called with as many arguments as are named."""
     try:
         inspect.signature(function, follow_wrapped=False).bind(*arguments)
     except TypeError:
@@ -102,3 +103,4 @@ def _require_arguments(name: str, function: Any, *arguments: str) -> None:
         raise TypeError(f"{name} is {function!r}; pass a function of ({wanted}).") from None
     except ValueError:  # Native code may have no signature.
         pass
+    return function

@@ -62,11 +62,9 @@ class RestoreBest(Callback):
 
     def check_run(self, evaluates: bool, saves_best: bool) -> None:
         if self.by == "evaluation" and not (evaluates and saves_best):
-            remedy = (
-                "Leave save_best_so_far_agent on"
-                if evaluates
-                else "Set eval_interval or eval_seconds"
-            )
+            remedy = "Set eval_interval or eval_seconds"
+            if evaluates:
+                remedy = "Leave save_best_so_far_agent on"
             raise ValueError(
                 f"RestoreBest has by='evaluation', but the run would write no best/. {remedy}, "
                 "or use by='training'."

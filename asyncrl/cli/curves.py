@@ -35,11 +35,8 @@ def group_runs(paths: list[Path]) -> dict[str, list[Path]]:
     """By label. Runs without settings are a group if their folder was named in their place."""
     groups: dict[Any, list[Path]] = {}
     for path in paths:
-        runs = (
-            [path]
-            if (path / _SCORES).exists()
-            else [x.parent for x in sorted(path.glob(f"*/{_SCORES}"))]
-        )
+        inside = [x.parent for x in sorted(path.glob(f"*/{_SCORES}"))]
+        runs = [path] if (path / _SCORES).exists() else inside
         if not runs:
             raise ValueError(
                 f"{path} holds no run; name a folder that has {_SCORES}, or one of such."
@@ -71,9 +68,8 @@ def explain_absence(runs: list[Path], y: str) -> str:
     if kind := {"score": "evaluation", "training": "episode"}.get(y):
         return f"There is no {kind} to draw: none has ended yet, or none has a finite score."
     tables = [_read_table(run / name) for run in runs for name in (_PROGRESS, _SCORES)]
-    known = {"score", "training"} | {
-        k for t in tables for k, x in t.items() if np.isfinite(x).any()
-    }
+    logged = {name for table in tables for name, x in table.items() if np.isfinite(x).any()}
+    known = {"score", "training", *logged}
     advice = did_you_mean(y, known, "Name another.")
     return f"No run has logged {y!r}. {advice} There are {', '.join(sorted(known))}."
 

@@ -18,6 +18,7 @@ from asyncrl.learner.envs import EnvMaker
 from asyncrl.masks import KEY
 from asyncrl.replay_buffers import Demonstrations
 from asyncrl.utils import set_random_seed
+from asyncrl.wrappers.actions import is_legal
 from asyncrl.wrappers.base import steps_per_second
 
 Keys = dict[frozenset[str], Any]  # The empty set has the action for no key, if there is one.
@@ -39,7 +40,7 @@ def run_play(args: argparse.Namespace) -> None:
             print("Keys and their actions; Esc ends:")
             for chord, action in keys.items():
                 print(f"  {'+'.join(sorted(chord)) or 'none':14} {action}", flush=True)
-            record_demonstrations(env, _Person(env, window, keys), args.episodes or 2**62, path)
+            record_demonstrations(env, _Keyboard(env, window, keys), args.episodes or 2**62, path)
     if not path.exists():
         print("No step was played, so nothing was saved.")
         return
@@ -51,7 +52,7 @@ def run_play(args: argparse.Namespace) -> None:
     print(f"To learn from them: {shlex.join(train)}")
 
 
-class _Person:
+class _Keyboard:
     """The game waits for the first key and, if no key means no action, for every one."""
 
     def __init__(self, env: Any, window: Window, keys: Keys) -> None:
@@ -68,14 +69,8 @@ class _Person:
             self._has_begun |= bool(pressed)
             chords = [chord for chord in self._keys if chord <= pressed and self._has_begun]
             for chord in sorted(chords, key=len, reverse=True):
-                action = self._keys[chord]
-                if (
-                    legal is None
-                    or np.take_along_axis(
-                        legal, np.asarray(action - space.start)[..., None], -1
-                    ).all()
-                ):
-                    return action
+                if is_legal(self._keys[chord], legal, space):
+                    return self._keys[chord]
 
 
 def usual_keys(env: Any, window: Window) -> Keys:

@@ -1,7 +1,5 @@
 """Where an env's pictures go: a window, or a video file."""
 
-import os
-import sys
 import time
 from collections.abc import Generator
 from pathlib import Path
@@ -11,7 +9,7 @@ import numpy as np
 
 from asyncrl.checks import import_extra
 from asyncrl.storage.folders import check_writable
-from asyncrl.wrappers.base import rgb_frame
+from asyncrl.wrappers.base import enlarged_frame, require_display
 
 _WINDOW_PIXELS, _VIDEO_PIXELS = 800, 480
 _GIF_FPS = 25  # Browsers slow a much faster GIF down.
@@ -22,19 +20,10 @@ class ClosedError(Exception):
     """The person has closed the window."""
 
 
-def picture(env: Any, pixels: int) -> Any:
-    """The env's, enlarged by a whole factor to at most so many pixels a side."""
-    frame = rgb_frame(env)
-    factor = max(pixels // max(frame.shape), 1)
-    return frame.repeat(factor, axis=0).repeat(factor, axis=1)
-
-
 class Window:
     def __init__(self, fps: float, remedy: str) -> None:
         self.pygame = pygame = import_extra("pygame", "render")
-        screens = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
-        if sys.platform == "linux" and not any(map(os.environ.get, screens)):
-            raise ValueError(f"There is no display for a window; {remedy}.")
+        require_display(remedy)
         try:
             pygame.display.init()
         except pygame.error as error:
@@ -45,7 +34,7 @@ class Window:
 
     def show(self, env: Any, title: str) -> None:
         """Returns when the next picture is due."""
-        frame, pygame = picture(env, _WINDOW_PIXELS), self.pygame
+        frame, pygame = enlarged_frame(env, _WINDOW_PIXELS), self.pygame
         screen, size = pygame.display.get_surface(), frame.shape[1::-1]
         if screen is None or screen.get_size() != size:
             screen = pygame.display.set_mode(size)
@@ -87,7 +76,7 @@ class Video:
         self.is_black = True
 
     def show(self, env: Any, title: str) -> None:
-        frame = picture(env, _VIDEO_PIXELS)
+        frame = enlarged_frame(env, _VIDEO_PIXELS)
         self.is_black = self.is_black and not frame.any()
         is_gif = self._path.suffix.lower() == ".gif"
         if not is_gif:  # H.264 wants even sides.

@@ -41,11 +41,7 @@ class EpsilonGreedy(Explorer):
 class ConstantEpsilonGreedy(EpsilonGreedy):
     """A random action with the chance `epsilon`."""
 
-    def __init__(
-        self,
-        epsilon: float,
-        random_action_func: Callable[[], Any],
-    ) -> None:
+    def __init__(self, epsilon: float, random_action_func: Callable[[], Any]) -> None:
         super().__init__(random_action_func)
         self.epsilon = real_number("epsilon", epsilon, 0, 1)
 

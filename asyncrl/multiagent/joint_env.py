@@ -12,6 +12,7 @@ from asyncrl import masks
 from asyncrl.episodes import Game
 from asyncrl.errors import MisfitError
 from asyncrl.experiments.evaluation import summarise
+from asyncrl.experiments.store.scoreboard import STATISTICS
 from asyncrl.multiagent.match import Match, Outcome, Turn
 from asyncrl.multiagent.spaces import read_spaces
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 _logger = logging.getLogger("asyncrl.multiagent")
 OUTCOMES = "outcomes"
-STATISTICS = ("mean", "median", "stdev", "max", "min")
 
 
 class Lineup(NamedTuple):

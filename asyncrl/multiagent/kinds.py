@@ -96,11 +96,8 @@ def _build_each(agents: Any, spaces: dict[Hashable, PlayerSpaces]) -> dict[Hasha
     members = {player: build(recipes[player], spaces[player]) for player in spaces}
     owners: dict[int, Hashable] = {}
     for player, member in members.items():
-        for part in [
-            member,
-            *member.saved_parts().values(),
-            getattr(member, "replay_buffer", None),
-        ]:
+        replay = getattr(member, "replay_buffer", None)
+        for part in [member, *member.saved_parts().values(), replay]:
             if part is not None and (owner := owners.setdefault(id(part), player)) != player:
                 raise ValueError(
                     f"{owner!r} and {player!r} have the same {type(part).__name__}. Build one for "

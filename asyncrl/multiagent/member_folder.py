@@ -10,8 +10,8 @@ from typing import Any
 
 from asyncrl.agents import Agent
 from asyncrl.experiments.store.checkpoints import SCORES, read_checkpoint
+from asyncrl.experiments.store.scoreboard import COUNTS, STATISTICS
 from asyncrl.multiagent.bundle import unbundle
-from asyncrl.multiagent.joint_env import STATISTICS
 from asyncrl.storage import folders
 from asyncrl.storage.saved_agent import (
     MANIFEST,
@@ -21,7 +21,6 @@ from asyncrl.storage.saved_agent import (
     read_state,
 )
 
-_COUNTS = ("steps", "episodes", "elapsed")
 _CANDIDATE = ".evaluated-"
 
 
@@ -47,13 +46,13 @@ class MemberFolder:
         header, *rows = [line.split("\t") for line in text.splitlines()] or [[]]
         own = f"{self._label}/"
         extra = [x for x in header if x.startswith(own) and x.removeprefix(own) not in STATISTICS]
-        wanted = [*_COUNTS, *(self._score_prefix + name for name in STATISTICS), *extra]
+        wanted = [*COUNTS, *(self._score_prefix + name for name in STATISTICS), *extra]
         cells = [dict(zip(header, row, strict=False)) for row in rows]
         table = [[row.get(name, "nan") for name in wanted] for row in cells]
-        names = [*_COUNTS, *STATISTICS, *(name.removeprefix(own) for name in extra)]
+        names = [*COUNTS, *STATISTICS, *(name.removeprefix(own) for name in extra)]
         lines = "".join("\t".join(row) + "\n" for row in [names, *table])
         folders.replace_files(self.path, {SCORES: lines.encode()})
-        self._means = {int(row[0]): float(row[len(_COUNTS)]) for row in table}
+        self._means = {int(row[0]): float(row[len(COUNTS)]) for row in table}
         for step, offer in self._offers():
             if step in self._means:
                 if self._is_better(read_manifest(offer)["score"]):

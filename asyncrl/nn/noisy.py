@@ -18,10 +18,8 @@ class FactorizedNoisyLinear(nn.Module):
     def __init__(self, mu_link: nn.Linear, sigma_scale: float = 0.4) -> None:
         super().__init__()
         bound, has_bias = mu_link.in_features**-0.5, mu_link.bias is not None
-        self.mu, self.sigma = (
-            mu_link,
-            nn.Linear(mu_link.in_features, mu_link.out_features, has_bias),
-        )
+        self.mu = mu_link
+        self.sigma = nn.Linear(mu_link.in_features, mu_link.out_features, has_bias)
         self.sigma.to(mu_link.weight)
         for mean, deviation in zip(self.mu.parameters(), self.sigma.parameters(), strict=True):
             nn.init.uniform_(mean, -bound, bound)

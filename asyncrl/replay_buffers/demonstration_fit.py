@@ -74,9 +74,9 @@ def _bounds(space: Any) -> tuple[Any, Any]:
 
 
 def _keys(tree: Any) -> list[Any]:
-    return (
-        [] if isinstance(tree, int) else list(tree if isinstance(tree, dict) else range(len(tree)))
-    )
+    if isinstance(tree, int):
+        return []
+    return list(tree if isinstance(tree, dict) else range(len(tree)))
 
 
 def _describe(keys: list[Any]) -> str:

@@ -16,7 +16,7 @@ from asyncrl.observations import numeric_part
 from asyncrl.replay_buffers.demonstration_fit import find_misfit
 from asyncrl.replay_buffers.episode import Episode, EpisodeWriter, in_order
 from asyncrl.replay_buffers.file import encode_episodes, read_episodes
-from asyncrl.storage.folders import PathLike, check_writable, replace_files
+from asyncrl.storage.folders import PathLike, check_writable, replace_file
 from asyncrl.trees import map_leaves
 
 FORMAT = 1
@@ -108,7 +108,7 @@ class Demonstrations:
         """Write the episodes to one .npz file."""
         path = Path(filename).expanduser().absolute()
         check_writable(path.parent)
-        replace_files(path.parent, {path.name: encode_episodes(self.episodes, _KIND, FORMAT)})
+        replace_file(path, encode_episodes(self.episodes, _KIND, FORMAT))
 
     @classmethod
     def load(cls, source: Any) -> Self:

@@ -8,7 +8,7 @@ from typing import Any
 from asyncrl.checks import whole_number
 from asyncrl.replay_buffers.episode import Episode, EpisodeWriter, Window
 from asyncrl.replay_buffers.file import encode_episodes, read_episodes
-from asyncrl.storage.folders import PathLike, replace_files
+from asyncrl.storage.folders import PathLike, replace_file
 
 _LONGEST_PIECE = 10_000
 
@@ -80,8 +80,7 @@ class EpisodicReplayBuffer:
 
     def save(self, filename: PathLike) -> None:
         """Write the finished episodes to one file."""
-        path = Path(filename).expanduser().absolute()
-        replace_files(path.parent, {path.name: encode_episodes(self.episodes)})
+        replace_file(filename, encode_episodes(self.episodes))
 
     def load(self, filename: PathLike) -> None:
         """Replace the contents with a file's. On any error the buffer is unchanged."""

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from asyncrl.checks import whole_number
+from asyncrl.checks import require_function, whole_number
 from asyncrl.episodes import env_attribute
 from asyncrl.errors import MisfitError
 from asyncrl.replay_buffers.episode import in_order
@@ -65,10 +65,8 @@ class Hindsight:
         self.n_goals = whole_number("n_goals", n_goals, 1, 1000)
         self.compute_reward, self.compute_terminated = compute_reward, compute_terminated
         for name in ("compute_reward", "compute_terminated"):
-            if (function := getattr(self, name)) is not None and not callable(function):
-                raise TypeError(
-                    f"{name} is {function!r}; pass a function of (achieved, goal, info)."
-                )
+            if (function := getattr(self, name)) is not None:
+                require_function(name, function, "achieved", "goal", "info")
         self._has_warned = False
 
     def for_env(self, env: Any, obs: Any) -> "Hindsight":

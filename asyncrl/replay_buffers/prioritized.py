@@ -69,11 +69,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             raise ValueError(f"Got {sizes.size} errors; give one for each of the last sample.")
         self._sampled = None
         for store, serials in sampled:
-            own, sizes, slots = (
-                sizes[: len(serials)],
-                sizes[len(serials) :],
-                serials % store.capacity,
-            )
+            own, sizes = sizes[: len(serials)], sizes[len(serials) :]
+            slots = serials % store.capacity
             is_there = (store.transitions.stamps[slots] == serials) & np.isfinite(own)
             clipped = np.minimum(np.maximum(own[is_there], self.error_min), self.error_max)
             bonus = self.eps if store is self._store else max(self.demonstration_bonus, self.eps)

@@ -12,7 +12,7 @@ from asyncrl.replay_buffers.batch import Rows, Transitions, assemble, draw_unifo
 from asyncrl.replay_buffers.layout import Layout, fits
 from asyncrl.replay_buffers.store import HELD, HELD_STATES, Store
 from asyncrl.replay_buffers.transition_file import encode_transitions, reading
-from asyncrl.storage.folders import PathLike, replace_files
+from asyncrl.storage.folders import PathLike, replace_file
 from asyncrl.storage.saved_agent import NewerFormatError
 
 
@@ -123,8 +123,7 @@ class ReplayBuffer:
 
     def save(self, filename: PathLike) -> None:
         """Write the transitions, and any priorities, to one file."""
-        path = Path(filename).expanduser().absolute()
-        replace_files(path.parent, {path.name: self._encode()})
+        replace_file(filename, self._encode())
 
     def load(self, filename: PathLike) -> None:
         """Replace the contents with a file's. On any error the buffer is unchanged."""

@@ -45,9 +45,9 @@ def locate_folder(folder: Path) -> Path:
 
 def remove_folder(folder: Path) -> None:
     """Remove a folder, so that it is never seen half gone."""
-    doomed = _sibling(folder, "new")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(folder.rename(doomed), ignore_errors=True)
+    hidden = _sibling(folder, "new")
+    shutil.rmtree(hidden, ignore_errors=True)
+    shutil.rmtree(folder.rename(hidden), ignore_errors=True)
 
 
 def tidy(parent: Path) -> None:
@@ -74,6 +74,12 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
         for temporary in staged.values():
             temporary.unlink(missing_ok=True)
     _flush_folder(folder)
+
+
+def replace_file(path: PathLike, content: bytes) -> None:
+    """Write one file, whole or not at all."""
+    file = Path(path).expanduser().absolute()
+    replace_files(file.parent, {file.name: content})
 
 
 def _sibling(path: Path, suffix: str) -> Path:

@@ -41,13 +41,12 @@ def read_state(path: Path) -> dict[str, Any]:
     """Read a state dict without running any code from the file."""
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
-    except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error.strerror}. Load another save.") from error
-    except pickle.UnpicklingError as error:
-        cause = "it is damaged, or holds more than tensors and plain values"
-        raise ValueError(f"Cannot read {path}: {cause}. Load another save.") from error
     except Exception as error:  # torch reports damage through many exception types.
-        cause = "it is truncated or damaged"
+        cause: object = "it is truncated or damaged"
+        if isinstance(error, OSError):
+            cause = error.strerror
+        elif isinstance(error, pickle.UnpicklingError):
+            cause = "it is damaged, or holds more than tensors and plain values"
         raise ValueError(f"Cannot read {path}: {cause}. Load another save.") from error
     if not isinstance(state, dict):
         raise ValueError(f"Cannot read {path}: it holds no state dict. Load another save.")

@@ -38,7 +38,7 @@ def draw_legal(legal: Any, space: Any, rng: np.random.Generator) -> Any:
     return (np.reshape(picks, space.shape) + space.start).astype(space.dtype)
 
 
-def member(source: str, action: Any, space: Any) -> Any:
+def checked_action(source: str, action: Any, space: Any) -> Any:
     """A user's action, in the form that `space` has. A list will do for an array."""
     try:
         shaped = action

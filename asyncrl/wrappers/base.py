@@ -1,5 +1,6 @@
-import inspect
-from collections.abc import Callable, Mapping
+import os
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -24,7 +25,7 @@ class Wrapper(gym.Wrapper[Any, Any, Any, Any]):
         return [seed]
 
 
-class Draws:
+class OwnGenerator:
     """A wrapper's own random numbers, which follow the env's seed."""
 
     _generator: np.random.Generator | None = None
@@ -41,18 +42,6 @@ class Draws:
 
 def ends_episode(terminated: bool, truncated: bool, info: Mapping[str, Any]) -> bool:
     return bool(terminated or truncated or info.get("needs_reset"))
-
-
-def require_function(name: str, value: Any, *parameters: str) -> Callable[..., Any]:
-    """Return `value`, if it can be called with as many arguments as there are `parameters`."""
-    try:
-        inspect.signature(value).bind(*parameters)
-    except ValueError:  # Some built-ins do not tell their signature.
-        pass
-    except TypeError:
-        form = f"{name}({', '.join(parameters)})"
-        raise TypeError(f"{name} is {value!r}; pass a function {form}.") from None
-    return value
 
 
 def require_frames(env: Env, label: str) -> None:
@@ -76,6 +65,19 @@ def rgb_frame(env: Env) -> NDArray[np.uint8]:
         found = f"{frame.dtype} {frame.shape}" if frame.ndim else repr(drawn)[:40]
         raise ValueError(f"The env's render gave {found}; return uint8 [height, width, 3].")
     return np.ascontiguousarray(frame[..., :3])
+
+
+def enlarged_frame(env: Env, pixels: int) -> NDArray[np.uint8]:
+    """The env's picture, enlarged by a whole factor to at most so many pixels a side."""
+    frame = rgb_frame(env)
+    factor = max(pixels // max(frame.shape), 1)
+    return frame.repeat(factor, axis=0).repeat(factor, axis=1)
+
+
+def require_display(remedy: str) -> None:
+    variables = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
+    if sys.platform == "linux" and not any(map(os.environ.get, variables)):
+        raise ValueError(f"There is no display for a window; {remedy}.")
 
 
 def steps_per_second(env: Env) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, Literal
 
-from asyncrl.checks import import_extra
+from asyncrl.checks import import_extra, require_function
 from asyncrl.episodes import game_goes_on
 from asyncrl.wrappers.base import (
     Env,
@@ -13,7 +13,6 @@ from asyncrl.wrappers.base import (
     Step,
     Wrapper,
     require_frames,
-    require_function,
     rgb_frame,
     steps_per_second,
 )

@@ -7,9 +7,10 @@ from typing import Any
 
 from ale_py import ALEState
 
+from asyncrl.checks import require_function
 from asyncrl.errors import MisfitError
 from asyncrl.storage.folders import PathLike
-from asyncrl.wrappers.base import START_STATE, Draws, Env, Reset, Step, Wrapper, require_function
+from asyncrl.wrappers.base import START_STATE, Env, OwnGenerator, Reset, Step, Wrapper
 from asyncrl.wrappers.state_file import named_states, read_start_states
 
 _logger = logging.getLogger("asyncrl.starts")
@@ -43,7 +44,7 @@ class SavedStarts(Wrapper):
         self._restore = require_function(
             "restore", _restore_atari if restore is None else restore, "env", "state"
         )
-        self._draws = Draws()
+        self._own_generator = OwnGenerator()
         self.start_state: str | None = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Reset:
@@ -67,7 +68,7 @@ class SavedStarts(Wrapper):
         self, reset: Callable[..., Reset], seed: int | None = None, options: Any = None
     ) -> Reset:
         reset(seed=seed, options=options)
-        rng = self._draws.after_reset(self.env, seed)
+        rng = self._own_generator.after_reset(self.env, seed)
         self.start_state, state = self._states[rng.integers(len(self._states))]
         start = self._restore(self.unwrapped, state if _is_ale(state) else copy.deepcopy(state))
         if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], Mapping)):

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.checks import real_number
+from asyncrl.checks import real_number, require_function
 from asyncrl.episodes import wrappers_of
 from asyncrl.errors import MisfitError
-from asyncrl.wrappers.base import Env, Reset, Step, Wrapper, require_function
+from asyncrl.wrappers.base import Env, Reset, Step, Wrapper
 
 
 class PotentialShaping(Wrapper):

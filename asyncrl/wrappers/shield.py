@@ -6,10 +6,10 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from asyncrl import masks
-from asyncrl.checks import one_of, real_number
+from asyncrl.checks import one_of, real_number, require_function
 from asyncrl.errors import MisfitError
-from asyncrl.wrappers.actions import draw_legal, is_legal, legal_actions, member
-from asyncrl.wrappers.base import Draws, Env, Reset, Step, Wrapper, require_function
+from asyncrl.wrappers.actions import checked_action, draw_legal, is_legal, legal_actions
+from asyncrl.wrappers.base import Env, OwnGenerator, Reset, Step, Wrapper
 
 
 class Shield(Wrapper):
@@ -55,13 +55,13 @@ class Shield(Wrapper):
                 raise ValueError(f"A mask needs Discrete actions, not {space}; use mode='replace'.")
             if self._mode == "replace" and fallback is None:
                 raise ValueError(f"Cannot search {space} for a safe action; pass a fallback.")
-        self._draws = Draws()
+        self._own_generator = OwnGenerator()
         self._obs: Any = None
         self._info: dict[str, Any] = {}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Reset:
         self._obs, self._info = self.env.reset(seed=seed, options=options)
-        self._rng = self._draws.after_reset(self.env, seed)
+        self._rng = self._own_generator.after_reset(self.env, seed)
         return self._obs, self._masked_info()
 
     def step(self, action: Any) -> Step:
@@ -99,7 +99,7 @@ class Shield(Wrapper):
         if self._fallback is None:
             safe = self._safe_among(legal)
             return draw_legal(safe, space, self._rng) if safe.any() else action
-        other = member("fallback returned", self._fallback(self._obs, action), space)
+        other = checked_action("fallback returned", self._fallback(self._obs, action), space)
         if not is_legal(other, legal, space):
             raise MisfitError(f"fallback returned {other!r}, which is masked; return a legal one.")
         return other

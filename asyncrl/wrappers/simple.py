@@ -5,10 +5,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from asyncrl.checks import real_number
+from asyncrl.checks import real_number, require_function
 from asyncrl.episodes import changes_reward, game_goes_on, wrappers_of
 from asyncrl.errors import MisfitError
-from asyncrl.wrappers.base import Env, Reset, Step, Wrapper, require_function
+from asyncrl.wrappers.base import Env, Reset, Step, Wrapper
 
 _TRAINER_KEYS = ("action_mask", "game_score", "life_lost", "needs_reset")
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from asyncrl import masks
-from asyncrl.checks import whole_number
+from asyncrl.checks import require_function, whole_number
 from asyncrl.episodes import action_converter, game_goes_on
 from asyncrl.errors import MisfitError
-from asyncrl.wrappers.actions import draw_legal, is_legal, legal_actions, member
-from asyncrl.wrappers.base import Draws, Env, Reset, Step, Wrapper, ends_episode, require_function
+from asyncrl.wrappers.actions import checked_action, draw_legal, is_legal, legal_actions
+from asyncrl.wrappers.base import Env, OwnGenerator, Reset, Step, Wrapper, ends_episode
 
 # A start that has never worked is refused soon. One that has must not end a run by bad luck.
 _FIRST_TRIES, _LATER_TRIES = 100, 10_000
@@ -50,7 +50,7 @@ class StartSteps(Wrapper):
             self._policy = _agents_policy(self._agent, self._space)
         elif policy is not None:
             require_function("policy", policy, "obs", "info")
-        self._draws, self._tries = Draws(), _FIRST_TRIES
+        self._own_generator, self._tries = OwnGenerator(), _FIRST_TRIES
         self._goes_on, self._head_start = False, 0.0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Reset:
@@ -72,7 +72,7 @@ class StartSteps(Wrapper):
         return info
 
     def _start(self, start: Reset, seed: int | None, options: dict[str, Any] | None) -> Reset:
-        self._rng = self._draws.after_reset(self.env, seed)
+        self._rng = self._own_generator.after_reset(self.env, seed)
         if not (self._script or self._policy):
             self._space.seed(int(self._rng.integers(2**31)))
         with self._agent.eval_mode() if self._agent else contextlib.nullcontext():
@@ -113,7 +113,7 @@ class StartSteps(Wrapper):
         if self._policy is None:
             return space.sample() if legal is None else draw_legal(legal, space, self._rng)
         shown = info if legal is None else {**info, masks.KEY: legal}
-        action = member("policy returned", self._policy(obs, shown), space)
+        action = checked_action("policy returned", self._policy(obs, shown), space)
         if not is_legal(action, legal, space):
             raise MisfitError(f"policy returned {action!r}; keep it to info['action_mask'].")
         return action
@@ -128,7 +128,7 @@ def _checked_script(script: Any, space: Any) -> list[Any]:
     actions = list(script) if isinstance(script, Iterable) else []
     if not actions:
         raise ValueError(f"script is {script!r}; pass a list of one or more actions.")
-    return [member("script holds", action, space) for action in actions]
+    return [checked_action("script holds", action, space) for action in actions]
 
 
 def _checked_range(steps: Any) -> tuple[int, int]:

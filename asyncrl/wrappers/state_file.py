@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from asyncrl.errors import MisfitError
 from asyncrl.storage.archive import encode_archive, open_archive
-from asyncrl.storage.folders import PathLike, replace_files
+from asyncrl.storage.folders import PathLike, replace_file
 from asyncrl.storage.saved_agent import NewerFormatError
 
 FORMAT = 1
@@ -31,7 +31,7 @@ def save_start_states(path: PathLike, states: Mapping[str, Any] | Sequence[Any])
     header, file = {"format": FORMAT, "kind": _KIND, "states": layout}, Path(path).expanduser()
     content = encode_archive(header, ((f"array_{i}", array) for i, array in enumerate(arrays)))
     try:
-        replace_files(file.parent, {file.name: content})
+        replace_file(file, content)
     except OSError as error:
         raise ValueError(f"Cannot write {file}: {error.strerror}. Choose another path.") from error
 

@@ -122,10 +122,10 @@ def with_fallback(action):
     [
         (lambda: ActionRepeat(Corridor(), 0), "times is 0"),
         (lambda: ActionRepeat(Corridor(), 2, keep_last=None), "keep_last is None"),
-        (lambda: Shield(Corridor(), lambda obs: True), r"is_safe\(obs, action\)"),
+        (lambda: Shield(Corridor(), lambda obs: True), r"is_safe is .* of \(obs, action\)"),
         (lambda: Shield(Corridor(), is_odd, "block"), "mode is 'block'"),
         (lambda: Shield(Corridor(), is_odd, penalty=-1), "penalty is -1"),
-        (lambda: Shield(Corridor(), is_odd, fallback=0), r"fallback\(obs, action\)"),
+        (lambda: Shield(Corridor(), is_odd, fallback=0), r"fallback is .* of \(obs, action\)"),
         (lambda: Shield(Corridor(), is_odd, "penalize", fallback=is_odd), "uses no fallback"),
         (lambda: Shield(Corridor(space=BOX), is_odd, "mask"), "needs Discrete actions"),
         (lambda: Shield(Corridor(space=BOX), is_odd), "pass a fallback"),

@@ -210,14 +210,14 @@ def test_the_weight_follows_the_global_step_in_each_env_and_after_a_resume(tmp_p
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda env: PotentialShaping(env, 3, 0.9), r"potential is 3; .* potential\(obs\)"),
+        (lambda env: PotentialShaping(env, 3, 0.9), r"potential is 3; .* of \(obs\)"),
         (lambda env: PotentialShaping(env, sum, 9), "gamma is 9"),
         (lambda env: PotentialShaping(env, sum, 1, weight=-1), "weight is -1"),
         (lambda env: PotentialShaping(env, abs, 1).reset(), "potential returned array"),
         (lambda env: PotentialShaping(env, lambda _: np.inf, 1).reset(), "returned inf"),
         (lambda env: PotentialShaping.set_weight(env, None, 1), "has no PotentialShaping"),
         (lambda env: wrappers.TransformInfo(env, dict.clear).reset(), "returned None"),
-        (lambda env: wrappers.TransformInfo(env, lambda: 0), r"func\(info\)"),
+        (lambda env: wrappers.TransformInfo(env, lambda: 0), r"func is .* of \(info\)"),
     ],
 )
 def test_a_mistake_is_named(mistake, message):

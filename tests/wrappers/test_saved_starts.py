@@ -161,7 +161,10 @@ def test_a_bad_file_is_named(tmp_path):
         (lambda _: SavedStarts(Corridor(), [1]), "no Atari game, so pass restore"),
         (lambda _: SavedStarts(Corridor(), {}, put), "states is empty"),
         (lambda _: SavedStarts(Corridor(), b"one", put), "states is a bytes"),
-        (lambda _: SavedStarts(Corridor(), [1], lambda state: 0), r"restore\(env, state\)"),
+        (
+            lambda _: SavedStarts(Corridor(), [1], lambda state: 0),
+            r"restore is .* of \(env, state\)",
+        ),
         (lambda _: SavedStarts(Corridor(), [1], lambda e, s: s).reset(), "restore returned 1"),
         (lambda path: save_start_states(path / "x", {"a": object()}), "'a' holds <object"),
         (lambda path: save_start_states(path / "x", [[[1], [1, 2]]]), "cannot be saved"),

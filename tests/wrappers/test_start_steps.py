@@ -111,7 +111,7 @@ def test_a_lost_life_neither_restarts_the_game_nor_gets_a_start(death, left):
         ({"script": []}, r"script is \[\]"),
         ({"script": [2, 9]}, r"script holds 9; use an action of Discrete\(4\)"),
         ({"script": [2], "policy": max}, "both a script and a policy"),
-        ({"steps": 1, "policy": lambda obs: 2}, r"policy\(obs, info\)"),
+        ({"steps": 1, "policy": lambda obs: 2}, r"policy is .* of \(obs, info\)"),
         ({"steps": 1, "policy": lambda obs, info: None}, "policy returned None"),
         ({"steps": 1, "policy": lambda obs, info: 0}, "returned 0; keep it to"),
     ],

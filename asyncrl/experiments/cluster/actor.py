@@ -6,7 +6,6 @@ import queue
 import sys
 import tempfile
 import threading
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from typing import Any
 import filelock
 import torch
 
-from asyncrl.errors import MisfitError
 from asyncrl.experiments.cluster.tasks import Report, Task, Weights, unpack, write_weights
 from asyncrl.experiments.shared import messages
 from asyncrl.experiments.shared.counters import RUNNING, STOPPING, SharedCounters
@@ -52,9 +50,8 @@ class Actor:
 
     def report(self) -> Report:
         is_idle, worker = self._idle.wait(_SECONDS_BETWEEN_REPORTS), self._worker
-        step = (
-            worker.finished_step if worker else 0
-        )  # Read first, so that its messages are all here.
+        # Read first, so that its messages are all here.
+        step = worker.finished_step if worker else 0
         outgoing = [self._outgoing.popleft() for _ in range(len(self._outgoing))]
         if worker is None:
             return Report(None, outgoing, step, 0, None, is_idle)
@@ -83,12 +80,8 @@ class Actor:
                 job, counters, assignment, self._outgoing.append, actor=self
             )
             self._worker.run()
-        except MisfitError as error:
-            self._outgoing.append(messages.Failed(f"stopped: {error}"))
-        except BaseException:
-            self._outgoing.append(
-                messages.Failed(f"raised an exception:\n\n{traceback.format_exc()}")
-            )
+        except BaseException as error:
+            self._outgoing.append(messages.Failed.of(error))
         self._has_ended = True
         self._idle.set()
 

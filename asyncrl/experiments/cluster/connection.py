@@ -43,16 +43,17 @@ def connected(address: str, cpus: int, give_up: Callable[[str], None]) -> Iterat
             "Leave the call out, or pass start_method='spawn'."
         )
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # In case it was imported before.
-    options = {"address": address, "logging_level": logging.ERROR}
+    options: dict[str, Any] = {"address": address, "logging_level": logging.ERROR}
     try:
         if address == LOCAL:
             with _home_without_probes():
-                sizes = {
-                    "num_cpus": cpus,
-                    "num_gpus": 0,
-                    "object_store_memory": _OBJECT_STORE_BYTES,
-                }
-                ray.init(include_dashboard=False, **sizes, **options)  # type: ignore[arg-type]
+                ray.init(
+                    num_cpus=cpus,
+                    num_gpus=0,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    include_dashboard=False,
+                    **options,
+                )
                 yield ray
         else:
             _join(ray, options, give_up)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncrl.errors import MisfitError, WorkerError
-from asyncrl.experiments.cluster.actor_pool import ActorPool, Member
+from asyncrl.experiments.cluster.actor_pool import ActorPool, ActorState
 from asyncrl.experiments.cluster.connection import LOCAL, connected
 from asyncrl.experiments.cluster.tasks import Report, Task, read_weights
 from asyncrl.experiments.job import Job
@@ -104,7 +104,7 @@ class Gateway:
             not self._agent.is_budget_spent() and self._counters.steps.value < self._settings.steps
         )
 
-    def _next_task(self, member: Member) -> Task | None:
+    def _next_task(self, actor: ActorState) -> Task | None:
         steps, evaluations, is_timed = range(0), {}, False
         if self._unplayed:
             evaluations = dict([self._unplayed.popitem()])
@@ -117,15 +117,15 @@ class Gateway:
                 self._clock.advance()
         else:
             return None
-        self._renew_weights(member)
+        self._renew_weights(actor)
         return Task(
             steps, self._weights[0], self._counters.settings.latest(), evaluations, is_timed
         )
 
-    def _renew_weights(self, member: Member) -> None:
+    def _renew_weights(self, actor: ActorState) -> None:
         """One copy serves all until an actor comes back for more, and Ray sends it once a node."""
         version, newest = self._weights[0], self._rollout_queue.updates.item()
-        if version != newest and member.version in (version, -1):
+        if version != newest and actor.version in (version, -1):
             self._weights = newest, self._ray.put(read_weights(self._agent.model))
 
     def _claim_steps(self) -> range:
@@ -138,16 +138,16 @@ class Gateway:
         self._counters.steps.set(last)
         return range(taken + 1, last + 1)
 
-    def _take_report(self, member: Member, report: Report, has_moved: bool) -> None:
+    def _take_report(self, actor: ActorState, report: Report, has_moved: bool) -> None:
         self._counters.heartbeats[0] += has_moved
         self._payloads += [report.payload] if report.payload else []
         if report.settings is not None:
             self._counters.settings.merge(0, *report.settings)
-        received = [self._translate(member, message) for message in report.messages]
+        received = [self._translate(actor, message) for message in report.messages]
         if received := [message for message in received if message is not None]:
-            self._send(messages.Relayed(member.number, received))
+            self._send(messages.Relayed(actor.number, received))
 
-    def _translate(self, member: Member, message: Any) -> Any:
+    def _translate(self, actor: ActorState, message: Any) -> Any:
         match message:
             case messages.Ready():
                 self._ready = self._ready or message
@@ -155,22 +155,22 @@ class Gateway:
             case messages.Measured():  # Those that count are the learner's.
                 return None
             case messages.Logged(level, text):
-                return messages.Logged(level, f"Actor {member.number}: {text}")
+                return messages.Logged(level, f"Actor {actor.number}: {text}")
             case messages.CheckpointDue(step, _):
                 return messages.CheckpointDue(step, self._snapshot())
             case messages.EvaluationBegan(step, files):
-                member.evaluations[step] = self._snapshot() | files
-                member.steps = member.steps[sum(x <= step for x in member.steps) :]
-                return messages.EvaluationBegan(step, member.evaluations[step])
+                actor.evaluations[step] = self._snapshot() | files
+                actor.steps = actor.steps[sum(x <= step for x in actor.steps) :]
+                return messages.EvaluationBegan(step, actor.evaluations[step])
             case messages.EvaluationEnded():
-                member.evaluations.pop(message.step, None)
+                actor.evaluations.pop(message.step, None)
         return message
 
     def _snapshot(self) -> messages.Files:
         self._view.adopt()
         return self._agent.encode_state()
 
-    def _take_over(self, member: Member) -> None:
+    def _take_over(self, actor: ActorState) -> None:
         """Others do what a lost actor had not finished."""
-        self._unfinished_steps += [member.steps] if member.steps else []
-        self._unplayed |= member.evaluations
+        self._unfinished_steps += [actor.steps] if actor.steps else []
+        self._unplayed |= actor.evaluations

@@ -11,6 +11,7 @@ from asyncrl.memory.counter import SharedCounter
 
 STARTING, RUNNING, STOPPING = range(3)
 _CACHE_LINE = 8  # int64s. A line for each worker keeps their writes from slowing one another.
+_SECONDS_TO_START = 120  # At least, since starting may mean importing and compiling.
 _VIEWS = ("phase", "turn", "heartbeats", "rounds", "actors_ended", "hooked")
 
 
@@ -47,3 +48,9 @@ class SharedCounters:
         self.phase, self.heartbeats = cells[:1], cells[_CACHE_LINE::_CACHE_LINE]
         self.turn, self.rounds = cells[1:2], cells[_CACHE_LINE + 1 :: _CACHE_LINE]
         self.actors_ended, self.hooked = cells[2:3], cells[3:4]
+
+
+def stall_seconds(job: Job, is_ready: bool) -> float:
+    """How long a worker's or an actor's heartbeat may stand still."""
+    timeout = job.settings.stall_timeout or float("inf")
+    return timeout if is_ready else max(timeout, _SECONDS_TO_START)

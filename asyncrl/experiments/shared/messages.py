@@ -4,8 +4,11 @@ import logging
 import pickle
 import socket
 import struct
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from asyncrl.errors import MisfitError
 
 Files = dict[str, bytes]
 Numbers = dict[str, float]
@@ -112,6 +115,12 @@ class Refused(NamedTuple):
 
 class Failed(NamedTuple):
     reason: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failed":
+        if isinstance(error, MisfitError):  # It explains itself.
+            return cls(f"stopped: {error}")
+        return cls(f"raised an exception:\n\n{''.join(traceback.format_exception(error))}")
 
 
 _LENGTH = struct.Struct("!Q")

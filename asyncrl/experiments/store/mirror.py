@@ -13,7 +13,7 @@ from asyncrl.credentials import hide
 from asyncrl.experiments.shared.signals import Signals
 from asyncrl.experiments.store.checkpoints import read_save, verify_save
 from asyncrl.experiments.store.remote import SECONDS_TO_ANSWER, Listing, Remote, Save
-from asyncrl.storage.folders import locate_folder, replace_files, replace_folder
+from asyncrl.storage.folders import locate_folder, replace_file, replace_folder
 from asyncrl.storage.saved_agent import MANIFEST, encode_json, numbered_saves
 
 _BY_SCORE = ("best", "successful")
@@ -129,12 +129,11 @@ class Mirror:
         for name in (*_RECORDS, *_LOGS):
             is_wanted = is_ahead or not (self._outdir / name).exists()
             if is_wanted and (content := self._remote.read_if_present(name)):
-                replace_files(self._outdir, {name: content})
+                replace_file(self._outdir / name, content)
         local = self._local_replay()
         if listing.replay and (is_ahead or not local):
             for name in listing.replay:
-                path = self._outdir / name
-                replace_files(path.parent, {path.name: self._remote.read(name)})
+                replace_file(self._outdir / name, self._remote.read(name))
             for name in local.keys() - listing.replay.keys():
                 local[name].unlink()
 

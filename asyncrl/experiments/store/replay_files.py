@@ -25,7 +25,7 @@ from asyncrl.replay_buffers import EpisodicReplayBuffer, ReplayBuffer
 from asyncrl.replay_buffers.episode import stack_axis
 from asyncrl.replay_buffers.file import encode_episodes, read_episodes
 from asyncrl.replay_buffers.transition_file import encode_transitions, part_length
-from asyncrl.storage.folders import replace_files
+from asyncrl.storage.folders import replace_file
 from asyncrl.storage.saved_agent import NewerFormatError
 from asyncrl.trees import leaves
 
@@ -94,7 +94,7 @@ class ReplayFolder:
                 elif failure:
                     continue
                 else:
-                    replace_files(self.path, {name: content})
+                    replace_file(self.path / name, content)
                 del self._unwritten[name]
             except OSError as error:
                 failure = failure or error

@@ -102,7 +102,7 @@ class RunFolder:
     def write_file(self, name: str, content: bytes) -> None:
         self._unwritten[name] = functools.partial(folders.replace_files, self.path, {name: content})
 
-    def write_folder(self, name: str, step: int, files: Files) -> None:
+    def write_folder(self, name: str, files: Files) -> None:
         self._unwritten[name] = functools.partial(self._write_folder, name, files)
 
     def write_checkpoint(self, step: int, files: Files, keep: int) -> None:

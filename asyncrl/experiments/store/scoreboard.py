@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from asyncrl.experiments.shared.messages import EvaluationEnded, Files
 
-_STATS = ("mean", "median", "stdev", "max", "min")
-_COLUMNS = ("steps", "episodes", "elapsed", *_STATS)
+STATISTICS = ("mean", "median", "stdev", "max", "min")
+COUNTS = ("steps", "episodes", "elapsed")
 _SUCCESS = "success_rate"
 
 
@@ -39,7 +39,8 @@ class Scoreboard:
 
     def name_columns(self, extra: list[str]) -> None:
         if not self._rows:
-            self._header = "\t".join([*_COLUMNS, *(" ".join(name.split()) for name in extra)])
+            more = [" ".join(name.split()) for name in extra]
+            self._header = "\t".join([*COUNTS, *STATISTICS, *more])
 
     def text(self, up_to: float = float("inf")) -> str:
         rows = [row for row in self._rows if _step_of(row) <= up_to]
@@ -70,7 +71,7 @@ class Scoreboard:
             del self.pending[first.step]
             self._accounted_to = max(self._accounted_to, first.step)
             cells = [first.step, first.episodes, round(first.elapsed, 3)]
-            cells += [first.result.stats[name] for name in _STATS]
+            cells += [first.result.stats[name] for name in STATISTICS]
             self._add_row([*cells, *(x for _, x in first.result.extra)], first.result.stats)
             yield first
 

@@ -32,7 +32,7 @@ class Totals(Protocol):
 
 
 @dataclasses.dataclass
-class _Member:
+class _Entry:
     callback: Callback
     key: str  # Of its saved state.
     run: Run
@@ -55,7 +55,7 @@ class Dispatcher:
         self, callbacks: Iterable[Callback], job: Job, outdir: Path, logger: logging.Logger
     ) -> None:
         self._logger = logger
-        self._members: list[_Member] = []
+        self._entries: list[_Entry] = []
         self._saved: dict[str, dict[str, Any]] = {}
         self._totals: Totals | None = None
         self.stop_reason: str | None = None
@@ -67,43 +67,43 @@ class Dispatcher:
             counts[name := type(callback).__name__] += 1
             run = Run(agent=job.agent, outdir=outdir, logger=logger, evaluates=evaluates)
             key = f"{name}-{counts[name]}"
-            self._members.append(_Member(callback, key, run, *_periods(callback)))
+            self._entries.append(_Entry(callback, key, run, *_periods(callback)))
         budgets = [x.steps for x in callbacks if isinstance(x, Budget) and x.steps]
         self.last_step = min([job.settings.steps, *budgets])
-        self.counts_steps = any(member.every_steps for member in self._members)
+        self.counts_steps = any(entry.every_steps for entry in self._entries)
         self.wants_starts = any(_overrides(x, "on_episode_start") for x in callbacks)
 
     def __len__(self) -> int:
-        return len(self._members)
+        return len(self._entries)
 
     def start(self, totals: Totals, saved: bytes) -> None:
         self._totals = totals
         self._saved = torch.load(io.BytesIO(saved), weights_only=True) if saved else {}
-        for member in self._members:
-            member.run.saved = self._saved.get(member.key, {})
-            if steps := member.every_steps:
-                member.next_step = (totals.step // steps + 1) * steps
-            if seconds := member.every_seconds:
-                member.next_second = _next_multiple(totals.elapsed, seconds)
+        for entry in self._entries:
+            entry.run.saved = self._saved.get(entry.key, {})
+            if steps := entry.every_steps:
+                entry.next_step = (totals.step // steps + 1) * steps
+            if seconds := entry.every_seconds:
+                entry.next_second = _next_multiple(totals.elapsed, seconds)
         self.tell("on_run_start")
         self.encode()  # What cannot be saved is better found now than at the first checkpoint.
 
     def tell(self, event: str, *details: Any) -> None:
-        for member in self._members:
-            if not member.has_failed:
-                self._call(member, event, *details)
+        for entry in self._entries:
+            if not entry.has_failed:
+                self._call(entry, event, *details)
 
     def tick(self) -> None:
         """Call those whose steps or seconds have come."""
         assert self._totals
         step, elapsed = self._totals.step, self._totals.elapsed
-        for member in self._members:
-            while member.every_steps and member.next_step <= step and not member.has_failed:
-                self._call(member, "on_steps", member.next_step)
-                member.next_step += member.every_steps
-            if member.every_seconds and member.next_second <= elapsed and not member.has_failed:
-                member.next_second = _next_multiple(elapsed, member.every_seconds)
-                self._call(member, "on_seconds")
+        for entry in self._entries:
+            while entry.every_steps and entry.next_step <= step and not entry.has_failed:
+                self._call(entry, "on_steps", entry.next_step)
+                entry.next_step += entry.every_steps
+            if entry.every_seconds and entry.next_second <= elapsed and not entry.has_failed:
+                entry.next_second = _next_multiple(elapsed, entry.every_seconds)
+                self._call(entry, "on_seconds")
 
     def stop(self, reason: str) -> None:
         """The first reason holds."""
@@ -113,9 +113,9 @@ class Dispatcher:
 
     def end(self, reason: str, cut_short: bool) -> None:
         self.stop_reason = reason
-        for member in self._members:
-            member.run.cut_short = cut_short
-            self._call(member, "on_run_end")
+        for entry in self._entries:
+            entry.run.cut_short = cut_short
+            self._call(entry, "on_run_end")
 
     def replay_end(self, state: RunState) -> None:
         """For a run that is already complete, so that its callbacks still have their effect."""
@@ -127,7 +127,7 @@ class Dispatcher:
 
     def encode(self) -> bytes:
         """The states of these callbacks, and of any that only earlier calls had."""
-        self._saved |= {member.key: member.run.saved for member in self._members}
+        self._saved |= {entry.key: entry.run.saved for entry in self._entries}
         states = {key: state for key, state in self._saved.items() if state}
         try:
             return encode_state("callbacks", states) if states else b""
@@ -135,17 +135,17 @@ class Dispatcher:
             self.failure = self.failure or error  # The weights are still saved, with the rest.
             return encode_state("callbacks", {k: x for k, x in states.items() if _is_savable(x)})
 
-    def _call(self, member: _Member, event: str, *details: Any) -> None:
-        run, totals = member.run, self._totals
+    def _call(self, entry: _Entry, event: str, *details: Any) -> None:
+        run, totals = entry.run, self._totals
         assert totals
         run.step, run.episodes, run.elapsed = totals.step, totals.episodes, totals.elapsed
         run.stop_reason = self.stop_reason
         try:
-            getattr(member.callback, event)(run, *details)
+            getattr(entry.callback, event)(run, *details)
         except StopRun as stop:
             self.stop(str(stop))
         except Exception as error:
-            member.has_failed, self.failure = True, self.failure or error
+            entry.has_failed, self.failure = True, self.failure or error
 
 
 def _checked(callbacks: Any) -> list[Callback]:

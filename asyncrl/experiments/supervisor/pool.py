@@ -13,7 +13,7 @@ import torch.multiprocessing
 
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
-from asyncrl.experiments.shared.counters import STARTING, STOPPING, SharedCounters
+from asyncrl.experiments.shared.counters import STARTING, STOPPING, SharedCounters, stall_seconds
 from asyncrl.experiments.shared.signals import STACK_SIGNAL, held_for_child
 from asyncrl.experiments.supervisor.fork_server import ForkServer
 from asyncrl.experiments.supervisor.worker_main import WorkerArguments, worker_main
@@ -22,7 +22,6 @@ from asyncrl.experiments.workers.worker import Assignment
 _POLL_SECONDS = 0.05
 _LONGEST_TICK = 0.5
 SECONDS_TO_CLOSE = 30
-_SECONDS_TO_START = 120  # At least, since starting may mean importing and compiling.
 
 
 class _Child:
@@ -158,10 +157,7 @@ class Pool:
         return received
 
     def _timeout(self, child: _Child) -> float:
-        if child.has_reported_end:
-            return SECONDS_TO_CLOSE
-        timeout = self._job.settings.stall_timeout or float("inf")
-        return timeout if child.ready else max(timeout, _SECONDS_TO_START)
+        return SECONDS_TO_CLOSE if child.has_reported_end else stall_seconds(self._job, child.ready)
 
     def _describe_stall(self, child: _Child) -> str:
         stack = ""

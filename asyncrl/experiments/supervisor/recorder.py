@@ -147,7 +147,7 @@ class Recorder:
     def save_last(self, kind: str) -> str:
         """Queue `<step>_<kind>/`, and return that name."""
         step = self.step
-        self._folder.write_folder(f"{step}_{kind}", step, self._encode(step, self.snapshot()))
+        self._folder.write_folder(f"{step}_{kind}", self._encode(step, self.snapshot()))
         return f"{step}_{kind}"
 
     def snapshot(self) -> messages.Files:
@@ -182,7 +182,7 @@ class Recorder:
             self.success = evaluation
             saves.append("successful")
         for name in saves:
-            self._folder.write_folder(name, step, self._encode(step, evaluation.files, score))
+            self._folder.write_folder(name, self._encode(step, evaluation.files, score))
         self._folder.write_file(SCORES, self.scoreboard.text().encode())
         self._tensorboard.write(step, eval=stats, agent=dict(extra))
         self._callbacks.tell("on_evaluation", result)

@@ -9,14 +9,12 @@ import os
 import pickle
 import socket
 import threading
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
 import torch
 
-from asyncrl.errors import MisfitError
 from asyncrl.experiments.cluster.gateway import Gateway
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
@@ -100,10 +98,8 @@ def worker_main(
         torch.distributions.Distribution.set_default_validate_args(False)
         messages.forward_logs(send)
         _role(job, assignment.number)(job, counters, assignment, send).run()
-    except MisfitError as error:  # It explains itself.
-        send(messages.Failed(f"stopped: {error}"))
-    except BaseException:
-        send(messages.Failed(f"raised an exception:\n\n{traceback.format_exc()}"))
+    except BaseException as error:
+        send(messages.Failed.of(error))
 
 
 def _role(job: Job, index: int) -> Any:
