@@ -28,7 +28,7 @@ def prepare_output_dir(
     basedir: PathLike | None = None,
     exp_id: str | None = None,
     argv: Sequence[str] | None = None,
-    *,
+    time_format: str = "%Y%m%dT%H%M%S.%f",
     make_backup: bool = True,
 ) -> str:
     """Make `basedir/<timestamp>`, or `basedir/exp_id`, and return its path.
@@ -46,7 +46,7 @@ def prepare_output_dir(
         args = dataclasses.asdict(args)
     settings = args if isinstance(args, Mapping) else vars(args)
     now, base = datetime.datetime.now(), Path(basedir or ".").expanduser()
-    stamp = now.strftime("%Y%m%dT%H%M%S.%f")
+    stamp = now.strftime(time_format)
     check_writable(base / (exp_id or stamp))
     secrets = secrets_in(settings)
     command = hide_in_command(sys.argv if argv is None else argv, secrets)
