@@ -41,7 +41,12 @@ def kinds_of(*declared: Callable[..., Any]) -> dict[str, Any]:
     """The types of their arguments. Of two with one name, the last holds."""
     parameters = [x for each in declared for x in inspect.signature(each).parameters.values()]
     starred = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
-    return {x.name: x.annotation for x in parameters if x.kind not in starred}
+    return {x.name: _kind_of(x) for x in parameters if x.kind not in starred}
+
+
+def _kind_of(parameter: inspect.Parameter) -> Any:
+    is_untyped = parameter.annotation is parameter.empty or isinstance(parameter.annotation, str)
+    return bool if is_untyped and type(parameter.default) is bool else parameter.annotation
 
 
 def converted(settings: Mapping[str, Any], kinds: Mapping[str, Any]) -> dict[str, Any]:

@@ -71,8 +71,13 @@ def run_resume(args: argparse.Namespace) -> None:
             replace_files(path, {RUN_FILE: content})
     folder, saved = find_run(path)
     saved.pop("outdir", None)
-    for name in parts.keys() - {*OF_THE_AGENT, "hook", *saved.get("python_only", ())}:
-        raise ValueError(f"A run keeps its {name}; to change it, train a new one with --load RUN.")
+    stored = gathered(saved)["agent"]
+    for name in parts.keys() - {"hook", *saved.get("python_only", ())}:
+        if name not in OF_THE_AGENT or parts[name] != stored.get(name, parts[name]):
+            raise ValueError(
+                f"A run keeps its {name}; to change it, train a new one with --load RUN. If only "
+                f"its name has changed, edit {folder / RUN_FILE}."
+            )
     changes = {k: x for k, x in _given(args).items() if k not in (*TABLES, *parts, "env")}
     config = moved(with_credentials(saved, dict(args.env_args)), changes)
     experiment = Experiment(config, args.env, Source(folder), parts)

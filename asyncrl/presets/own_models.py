@@ -56,6 +56,8 @@ def make_module(name: str, make: Any, env: Any, normalize: bool) -> nn.Module:
     module = make if isinstance(make, nn.Module) else _call(name, make, observations, env)
     if not isinstance(module, nn.Module):
         raise MisfitError(f"The {name} function gave {module!r}; it must return an nn.Module.")
+    for dtype in {x.dtype for x in module.parameters()} - {torch.float32}:
+        raise MisfitError(f"The {name} has weights of {dtype}; keep them float32.")
     if not normalize:
         return module
     if not isinstance(observations, spaces.Box) or len(observations.shape) != 1:
@@ -86,9 +88,13 @@ def encoder_width(features: Any) -> int:
 
 
 def _call(name: str, make: Any, observations: Any, env: Any) -> Any:
-    for arguments in [(observations, env.action_space), (observations,)] if callable(make) else []:
+    """An optional second parameter, such as a width, gets the actions only if it is named so."""
+    signature = inspect.signature(make) if callable(make) else inspect.Signature()
+    others = list(signature.parameters.values())[1:2]
+    is_for_more = any(x.default is not x.empty and "action" not in x.name for x in others)
+    for arguments in [(observations, env.action_space), (observations,)][is_for_more:]:
         try:
-            inspect.signature(make).bind(*arguments)
+            signature.bind(*arguments)
         except TypeError:
             continue
         return make(*arguments)

@@ -35,8 +35,12 @@ def remembering(observations, actions):
     return RecurrentSequential(first, nn.LSTM(8, 8), heads)
 
 
-def body(observations):
-    return nn.Sequential(nn.Linear(observations.shape[0], 8), nn.LayerNorm(8), nn.GELU())
+def body(observations, width=8):
+    return nn.Sequential(nn.Linear(observations.shape[0], width), nn.LayerNorm(width), nn.GELU())
+
+
+def precise(observations, actions):
+    return make(observations, actions).double()
 
 
 def too_wide(observations, actions):
@@ -66,9 +70,9 @@ def short(step):
 
 
 class Contrary(agents.A3C):
-    def __init__(self, *args, sign: float = 1, **settings):
+    def __init__(self, *args, sign: float = 1, idle=True, **settings):
         super().__init__(*args, **settings)
-        self.sign = sign
+        self.sign = 0 if idle else sign
 
     def observe(self, obs, reward, *rest):
         super().observe(obs, self.sign * reward, *rest)
@@ -94,6 +98,7 @@ def score(cli, line):
 @pytest.mark.parametrize("flags", ["mine:make", "mine.py:remembering", "mine:make --normalize"])
 def test_a_model_trains_resumes_and_plays_with_the_recipes_defaults(cli, flags):
     cli(f"train a3c my_env:Lamp --model {flags} {QUICK} --t-max 5 --outdir a")
+    assert "A run keeps its model" in cli("resume a --steps 900 --model mine:body", fails=True)
     cli("resume a --steps 900")
     assert score(cli, "a") == 10
     agent = Learner.load("a").agent
@@ -111,7 +116,7 @@ def test_an_encoder_feeds_the_heads_of_any_algorithm(cli, algorithm):
 
 
 def test_an_agent_of_ones_own_takes_its_settings_and_its_parents(cli):
-    cli(f"train mine:Contrary my_env:Lamp --set sign=-1 --t-max 5 {QUICK} --outdir a")
+    cli(f"train mine:Contrary my_env:Lamp --set sign=-1 --set idle=no --t-max 5 {QUICK} --outdir a")
     cli("resume a --steps 900")
     assert score(cli, "a --last --no-sample") == 0
     assert type(Learner.load("a").agent).__name__ == "Contrary"
@@ -121,7 +126,9 @@ def test_objects_are_saved_by_name_if_they_have_one(cli):
     sys.path.insert(0, ".")
     import mine
 
-    named = Learner(mine.Contrary, "my_env:Lamp", model=mine.make, outdir="a", gamma=0, lr=0.02)
+    named = Learner(
+        mine.Contrary, "my_env:Lamp", model=mine.make, outdir="a", gamma=0, lr=0.02, idle=False
+    )
     named.learn(1500, mode="in-process", eval_episodes=1, verbose=False)
     assert score(cli, "a") == 10
 
@@ -165,6 +172,7 @@ def test_a_strangers_hook_alone_is_refused_in_python_too(cli, monkeypatch, tmp_p
     ("words", "message"),
     [
         ("a3c --model mine:too_wide", "The model does not take this env's observations"),
+        ("a3c --model mine:precise", "keep them float32"),
         ("dqn --model mine:make", "The model must return"),
         ("a3c --model mine:nothing", "must return an nn.Module"),
         ("a3c --model mine:note", "a function of (observation_space, action_space)"),
