@@ -182,7 +182,9 @@ class DQN(ApeXAgent):
     def describe_parts(self) -> dict[str, Any]:
         buffer, explorer = self.replay_buffer, self.explorer
         parts = super().describe_parts() | {"explorer": ..., "replay_buffer": ...}
-        if type(buffer) is ReplayBuffer and buffer.capacity:
+        if isinstance(buffer, PrioritizedReplayBuffer) and buffer.is_as_usual():
+            parts |= {"prioritized": True, "betasteps": buffer.betasteps}
+        if (type(buffer) is ReplayBuffer or "prioritized" in parts) and buffer.capacity:
             del parts["replay_buffer"]
             parts |= {"replay_capacity": buffer.capacity, "num_steps": buffer.num_steps}
         if type(explorer) is LinearDecayEpsilonGreedy:

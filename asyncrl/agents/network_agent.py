@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import nn, optim
 
 from asyncrl.agents.agent import Agent
 from asyncrl.checks import real_number
@@ -17,7 +17,7 @@ from asyncrl.network.network import Setup
 from asyncrl.network.warm_up import warm_up
 from asyncrl.nn import InputNormalization, RunningNormalization
 from asyncrl.optimizers.shared import BY_NAME
-from asyncrl.utils.batch import identity
+from asyncrl.utils.batch import batch_states, identity
 
 
 class NetworkAgent(Agent):
@@ -38,6 +38,8 @@ class NetworkAgent(Agent):
         max_grad_norm: float | None,
         backend: str,
     ) -> None:
+        if hasattr(self, "extra_loss") and not hasattr(self, "_with_extra_loss"):
+            raise ValueError("Only A3C, ACER and IMPALA add an extra_loss; subclass one of those.")
         if max_grad_norm is not None:
             real_number("max_grad_norm", max_grad_norm)
         if recurrent and type(model) is nn.Sequential:
@@ -70,8 +72,13 @@ class NetworkAgent(Agent):
 
     def describe_parts(self) -> dict[str, Any]:
         names = {kind: name for name, kind in BY_NAME.items()}
-        parts = {"model": ..., "optimizer": names.get(type(self.optimizer), ...)}
-        return parts if self.phi is identity else parts | {"phi": ...}
+        names |= {optim.Adam: "adam", optim.AdamW: "adam", optim.RMSprop: "rmsprop"}
+        is_plain = len(self.optimizer.param_groups) == 1 and type(self.optimizer) in names
+        name = names[type(self.optimizer)] if is_plain else ...
+        objects = ["model", *["phi"] * (self.phi is not identity)]
+        objects += ["batch_states"] * (self.batch_states is not batch_states)
+        objects += vars(self).keys() & {"loss", "extra_loss"}
+        return {"optimizer": name, **dict.fromkeys(objects, ...)}
 
     def publish_state(self) -> None:
         self._publish(everything=True)

@@ -13,7 +13,14 @@ from asyncrl.config.toml_file import RUN_FILE, read_config
 
 _SCORES, _EPISODES, _PROGRESS = "scores.txt", "episodes.csv", "progress.csv"
 _CHANGE_LEARNING = {"mode", "workers", "envs_per_worker", "ray"}
-_SAME_EXPERIMENT = {"seed", "outdir", "env_path", "code_path", *LENGTH, *RUNNING} - _CHANGE_LEARNING
+_SAME_EXPERIMENT = {
+    "seed",
+    "outdir",
+    "env_path",
+    "code_paths",
+    *LENGTH,
+    *RUNNING,
+} - _CHANGE_LEARNING
 _POINTS, _GAMES_IN_A_MEAN = 400, 100
 _BLOCK_BYTES = 1 << 20
 Table = dict[str, NDArray[np.float64]]

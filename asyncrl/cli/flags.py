@@ -83,7 +83,8 @@ def _add_player(command: Parser, episodes: str, **more: Setting) -> None:
 def _add_names(command: Parser, env: str) -> None:
     group = command.add_argument_group("what the run could not save, or you have yet to trust")
     code = {x: dataclasses.replace(FLAGS[x], help=f"the run's {x}") for x in ("model", "encoder")}
-    add_flags(group, {"env": Setting(env), **code})
+    limit = dataclasses.replace(FLAGS["max_episode_len"], shown="as the run was")
+    add_flags(group, {"env": Setting(env), "max_episode_len": limit, **code})
     _add_pairs(group, "--set", "agent", "such as phi=mine:scale or agent_class=mine:MyA3C")
     _add_pairs(group, "--env-arg", "env_args", _CREDENTIAL)
 

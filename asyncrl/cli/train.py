@@ -17,7 +17,6 @@ from asyncrl.experiments.evaluation import summarise
 from asyncrl.experiments.store.remote import SECONDS_TO_ANSWER, Remote
 from asyncrl.experiments.store.run_folder import holds_run
 from asyncrl.learner.experiment import Experiment, Source
-from asyncrl.learner.own_code import OF_THE_AGENT
 from asyncrl.learner.policy_file import read_policy
 from asyncrl.learner.stored_settings import find_run, gathered, with_credentials
 from asyncrl.learner.training import moved
@@ -33,6 +32,8 @@ def run_train(args: argparse.Namespace) -> None:
     _require_no_objects(saved, args.config)
     if env and env != saved.get("env"):
         saved.pop("env_path", None)
+    for name in given.keys() & given["agent"].keys() - set(TABLES):
+        raise ValueError(f"{name} is given by its flag and by --set; keep one of them.")
     flags = gathered(given)  # The agent's go on after a stored run's have been migrated.
     changes = flags.pop("agent") | ({"hook": args.hook} if args.hook else {})
     if args.algorithm:
@@ -69,14 +70,21 @@ def run_resume(args: argparse.Namespace) -> None:
         store = Remote(args.mirror, {})
         if content := store.ask(lambda: store.read_if_present(RUN_FILE), SECONDS_TO_ANSWER):
             replace_files(path, {RUN_FILE: content})
+        elif not holds_run(path):
+            raise ValueError(
+                f"{store.name} has no {RUN_FILE}. Check its URL; or, if a script began the run, "
+                "fetch it with that script's --resume and --mirror."
+            )
     folder, saved = find_run(path)
     saved.pop("outdir", None)
-    stored = gathered(saved)["agent"]
-    for name in parts.keys() - {"hook", *saved.get("python_only", ())}:
-        if name not in OF_THE_AGENT or parts[name] != stored.get(name, parts[name]):
+    kept = {"env": args.env, "max_episode_len": args.max_episode_len, **parts}
+    stored, is_adopted = saved | gathered(saved)["agent"], not (folder / RUN_FILE).exists()
+    for name in {k for k, x in kept.items() if x is not None} - {"hook"}:
+        is_open = is_adopted or name in saved.get("python_only", ())
+        if kept[name] != stored.get(name) and not (is_open and name not in stored):
             raise ValueError(
-                f"A run keeps its {name}; to change it, train a new one with --load RUN. If only "
-                f"its name has changed, edit {folder / RUN_FILE}."
+                f"A run keeps its {name}; to change it, train a new one with --load RUN. If its "
+                f"code has only moved, edit {folder / RUN_FILE}."
             )
     changes = {k: x for k, x in _given(args).items() if k not in (*TABLES, *parts, "env")}
     config = moved(with_credentials(saved, dict(args.env_args)), changes)
@@ -92,9 +100,8 @@ def run_resume(args: argparse.Namespace) -> None:
 def _read_config(path: Path) -> tuple[Config, Source | None]:
     """A run's own file counts as that run, which may be a stranger's. Any other is the user's."""
     config = read_config(path)
-    if config.keys() & {"env_path", "code_path"} or (
-        path.name == RUN_FILE and holds_run(path.parent)
-    ):
+    is_a_runs = holds_run(path.parent) or path.read_bytes().startswith(b"format = ")
+    if config.keys() & {"env_path", "code_paths"} or (path.name == RUN_FILE and is_a_runs):
         return config, Source(path)
     config.pop("format", None)
     return config, None

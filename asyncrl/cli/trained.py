@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.episodes import Player
+from asyncrl.learner.compiled_policy import has_policy
 from asyncrl.learner.experiment import Experiment
 from asyncrl.learner.stored_settings import find_run
 from asyncrl.storage.saved_agent import numbered_saves
@@ -20,7 +21,9 @@ def load_trained(args: argparse.Namespace) -> Experiment:
             raise ValueError(f"{source} has no checkpoint yet; leave --last out.")
         source = saves[0][1]
     trained = Experiment.load(source, args.env, named_parts(args), dict(args.env_args))
-    if args.sample is not None and "act_deterministically" in trained.agent.hyperparameters:
+    if args.max_episode_len:
+        trained.make_env.max_episode_len = args.max_episode_len
+    if args.sample is not None and has_policy(trained.agent):
         trained.agent.act_deterministically = not args.sample
     elif args.sample:
         raise ValueError("A Q-learner has no policy to draw from; leave --sample out.")

@@ -98,7 +98,7 @@ KEYS = {
     "algorithm": Setting(f"{', '.join(ALGORITHMS)}, or module:Class", metavar="ALGO", flag=""),
     "env": Setting("a Gymnasium id, an Atari game, or module:factory for your own", flag=""),
     "env_path": Setting("where the env's module is looked for", flag=None),
-    "code_path": Setting("and the modules of the model and the hooks", flag=None),
+    "code_paths": Setting("and those of its other code", flag=None, kind=Sequence[str]),
     "python_only": Setting("the settings that were objects", flag=None, kind=Sequence[str]),
     "hidden_env_args": Setting("those that held a credential", flag=None, kind=Sequence[str]),
     **FLAGS,

@@ -51,7 +51,7 @@ class Setting:
         items = read_value(value) if isinstance(value, str) else value
         items = items.tolist() if hasattr(items, "tolist") else items
         if isinstance(items, str) or not isinstance(items, Sequence):
-            raise ValueError(f"{name} is {value!r}; give a list, such as [{value}].")
+            raise ValueError(f"{name} is {value!r}; give a list, such as [{items!r}].")
         if origin is tuple and len(items) != len(parts):
             raise ValueError(f"{name} is {value!r}; give a list of {len(parts)}.")
         return [self._check_one(f"Each of {name}", item, parts[0]) for item in items]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from asyncrl import trust
 from asyncrl.callbacks import Callback, Run
+from asyncrl.config.options import checked_value
 from asyncrl.config.toml_file import RUN_FILE, Config, encode_config
 from asyncrl.credentials import HIDDEN
 from asyncrl.errors import MisfitError
@@ -76,6 +77,8 @@ class Experiment:
         self.steps = 0
         self._find_code(to_train)
         if source and source.policy:
+            if self._code.objects:  # It may draw constants that are not among its weights.
+                set_random_seed(config.get("seed", 0))
             self.spaces, self.is_atari = source.policy.spaces, source.policy.is_atari
             self._set_up(self.spaces, to_train)
             return
@@ -132,7 +135,7 @@ class Experiment:
         kept = {k: x for k, x in config["agent"].items() if k not in _ONLY_FOR_TRAINING}
         names = ("algorithm", "env", "env_args", "hidden_env_args", "max_episode_len", "seed")
         objects = [name for name in config.get("python_only", ()) if name in own_code.OF_THE_AGENT]
-        config = {name: config[name] for name in (*names, "code_path") if name in config}
+        config = {name: config[name] for name in (*names, "code_paths") if name in config}
         config |= {"agent": kept} | ({"python_only": objects} if objects else {})
         state = agent.model.state_dict(), agent.found_deterministic, agent.metadata
         return PolicyFile(config, self.spaces, self.is_atari, *state)
@@ -194,7 +197,7 @@ class Experiment:
                 trust.require_trusted_address(self._source.path, name, config.get(name))
             trust.trust_address(name, config.get(name))
         hooks = [*self._code.find_hooks(config.get("hook", ()), "hook" in options), *hooks]
-        config |= {"code_path": self._code.folder} if config.get("hook") else {}
+        config |= {"code_paths": self._code.folders} if config.get("hook") else {}
         if not self._is_whole:
             weights = self.agent.model.state_dict()
             self._build(self.spaces, to_train=True)
@@ -218,6 +221,7 @@ class Experiment:
         config, changes = self.config, self._changes
         if isinstance(algorithm := config["algorithm"], type) or ":" in algorithm:
             config["agent"]["agent_class"] = algorithm
+        changes |= {"hook": checked_value("hook", changes["hook"])} if "hook" in changes else {}
         lacking = set(config.get("python_only", ())) - {"env", "env_args", *changes}
         lacking -= {"model"} if "encoder" in changes else set()
         if needed := lacking & set(own_code.OF_THE_AGENT):
@@ -229,7 +233,7 @@ class Experiment:
         except trust.UntrustedError as error:
             raise self._with_the_env(error) from None
         config |= {"hook": changes.pop("hook")} if "hook" in changes else {}
-        config |= {"code_path": self._code.folder} if self._code.objects else {}
+        config |= {"code_paths": self._code.folders} if self._code.objects else {}
         self._algorithm = self._code.objects.get("agent_class") or config["algorithm"]
         config["algorithm"] = algorithm_of(self._algorithm)
 
@@ -249,6 +253,9 @@ class Experiment:
         algorithm, stored = config["algorithm"], config["agent"]
         if "hidden_sizes" in self._changes:
             stored.pop("hidden_size", None)
+        is_repeat = self._source and self._source.path.suffix == ".toml"
+        if is_repeat and self._changes.keys() & {"model", "encoder"} - stored.keys():
+            stored = {k: x for k, x in stored.items() if k not in ("hidden_size", "hidden_sizes")}
         settings = recipes.checked_settings(self._algorithm, self.is_atari, stored | self._changes)
         has_weights = self._source and self._source.weights
         for name in self._changes.keys() & _IN_THE_WEIGHTS if has_weights else ():
@@ -281,8 +288,8 @@ class Experiment:
         config, env = self.config, self._env
         if env is None and "env" not in config:
             raise ValueError(
-                "The env was given as an object, so it has no name. Pass it to Learner.load, "
-                "or name it with --env."
+                "The run had its env from a program, so it has no name for it. Pass it to "
+                "Learner.load, or name it with --env."
             )
         is_stored = "env" in config and (env is None or env == config["env"])
         if "env" in config and not is_stored:

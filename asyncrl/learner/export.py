@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from asyncrl.hybrid import choice_counts
 from asyncrl.learner import onnx_file
 from asyncrl.learner.compiled_policy import has_policy, one_thread
-from asyncrl.learner.predictor import Predictor
+from asyncrl.learner.predictor import Predictor, require_usual_act
 from asyncrl.learner.torch_policy import TorchPolicy
 from asyncrl.masks import KEY, TRAINED_WITH
 from asyncrl.observations import fields
@@ -60,6 +60,7 @@ class Export:
     def __init__(
         self, agent: Any, observations: Any, actions: Any, deterministic: bool, with_mask: Any
     ) -> None:
+        require_usual_act(agent, "An exported policy")
         self._agent, self._observations, self._actions = agent, observations, actions
         self.draws = has_policy(agent) and not deterministic
         self._takes_mask, self.reads_mask = self._find_mask(with_mask)

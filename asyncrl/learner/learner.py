@@ -108,6 +108,7 @@ class Learner:
             advice = did_you_mean(name, RUNNING, f"It takes {', '.join(RUNNING)}.")
             raise TypeError(f"learn has no keyword {name}. {advice}")
         options = {name: checked_value(name, x) for name, x in settings.items() if x is not None}
+        hooks = [hooks] if isinstance(hooks, str) or callable(hooks) else hooks
         if named := [hook for hook in hooks if isinstance(hook, str)]:
             options["hook"], hooks = named, [hook for hook in hooks if hook not in named]
         experiment, history = self._experiment, History()

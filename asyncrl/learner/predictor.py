@@ -43,6 +43,7 @@ class Predictor:
         self._compiled = CompiledPolicy(agent) if is_plain else None
         self._is_hybrid = hybrid.is_hybrid(actions)
         self._has_choices = bool(hybrid.choice_counts(actions))
+        self._has_own_act = has_own_act(agent)
         self._memories: list[Any] = []
         if any(isinstance(x, RunningNormalization) for x in agent.model.modules()):
             normalized.remember_raw_observations()
@@ -55,7 +56,9 @@ class Predictor:
         rows, is_batch = self._rows(obs)
         masks, before = self._masks(mask, rows, is_batch), self._recall(starts, len(rows))
         is_stepwise, compiled = len(rows) <= _FEW or self._agent.recurrent, self._compiled
-        if is_stepwise and compiled and compiled.is_usable():
+        if self._has_own_act:
+            chosen, memories = self._ask_the_agent(rows, masks, deterministic), tuple(before)
+        elif is_stepwise and compiled and compiled.is_usable():
             steps = map(compiled.act, rows, before, [deterministic] * len(rows), masks)
             chosen, memories = zip(*steps, strict=True)
         else:
@@ -70,7 +73,20 @@ class Predictor:
         columns = _columns(self._actions, actions) if self._is_hybrid else [actions]
         return hybrid.assemble(self._actions, map(np.array, columns))
 
+    def _ask_the_agent(self, rows: list[Any], masks: list[Legal], deterministic: bool) -> Any:
+        agent, usual = self._agent, self._agent.act_deterministically
+        if agent.recurrent:
+            require_usual_act(agent, "With memory, predict")
+        agent.act_deterministically = deterministic
+        infos = [{} if mask is None else {KEY: mask} for mask in masks]
+        try:
+            with agent.eval_mode():
+                return list(map(agent.act, rows, infos))
+        finally:
+            agent.act_deterministically = usual
+
     def probability(self, obs: Any, actions: Any, mask: Any, starts: Any) -> Any:
+        require_usual_act(self._agent, "action_probability")
         rows, is_batch = self._rows(obs)
         masks, before = self._masks(mask, rows, is_batch), self._recall(starts, len(rows))
         policies, _ = self._policies(rows, masks, before)
@@ -172,6 +188,18 @@ class Predictor:
                 f"There are {len(masks)} masks; give one for each of {len(rows)} rows."
             )
         return [legal_now({KEY: from_mask(x, self._actions)}) for x in masks]
+
+
+def has_own_act(agent: Any) -> bool:
+    return not agent.act.__module__.startswith("asyncrl.")
+
+
+def require_usual_act(agent: Any, subject: str) -> None:
+    if has_own_act(agent):
+        raise ValueError(
+            f"{subject} runs only the model, but {type(agent).__name__} has an act of its own. "
+            "Do that work in the model, or call agent.act inside agent.eval_mode()."
+        )
 
 
 class _Point:

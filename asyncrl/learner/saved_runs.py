@@ -1,8 +1,10 @@
 """The settings of a run that has no run.toml: an example's, or one of `train_agent_async`."""
 
 import contextlib
+import json
 import logging
 import math
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,9 @@ _OF_THE_SHAPE = (
     "c51",
     "memory",
 )
-_OF_THE_OPTIMIZER = ("eps", "alpha", "betas", "weight_decay", "momentum", "centered", "amsgrad")
+_OF_THE_OPTIMIZER = ["eps", "alpha", "betas", "weight_decay", "momentum", "centered", "amsgrad"]
+_OF_THE_OPTIMIZER += ["decoupled_weight_decay", "maximize"]
+_DAMAGE = (OSError, zipfile.BadZipFile, ValueError, LookupError, TypeError)
 _FROM_FLAGS = {
     **{x: x for x in ("lr", "beta", "backend", "dueling", "c51", "noisy_net_sigma", "num_steps")},
     **{x: x for x in ("replay_capacity", "start_epsilon", "final_exploration_steps")},
@@ -44,8 +48,8 @@ def config_of_save(save: Path) -> Config:
     try:
         algorithm, flags = _BY_CLASS.get(manifest["agent"]), manifest["metadata"].get("flags", {})
         config = _running(manifest.get("run", {}).get("settings", {}))
-        config |= {key: flags[key] for key in ("env", "seed", "hook") if flags.get(key)}
-        if manifest.get("run", {}).get("in_process") or flags.get("actor_learner") is False:
+        config |= {key: flags[key] for key in ("env", "seed", "hook", "mirror") if flags.get(key)}
+        if _was_in_process(manifest.get("run", {})):
             config = {k: x for k, x in config.items() if k not in ("workers", "envs_per_worker")}
             config["mode"] = "in-process"
         if "max_frames" in flags:
@@ -67,6 +71,12 @@ def config_of_save(save: Path) -> Config:
     config |= {"algorithm": algorithm or "a3c", "python_only": sorted(set(lacking))}
     was_recipe = "recipe" not in manifest and (manifest["network"] or {}).get("name") in RECIPES
     return checked(config | {"agent": settings, "format": 1 if was_recipe else 2})
+
+
+def _was_in_process(run: dict[str, Any]) -> bool:
+    """A manifest that does not say so has these settings for it."""
+    marks = {"processes": 1, "stall_timeout": None, "start_method": "spawn"}
+    return bool(run.get("in_process", marks.items() <= run.get("settings", {}).items()))
 
 
 def _running(settings: dict[str, Any]) -> Config:
@@ -105,20 +115,46 @@ def _of_a_program(
     """The agent's settings besides its hyperparameters, and the names of those that are objects."""
     network, group = manifest["network"] or {}, _optimizer_group(save)
     parts, lacking = dict(manifest.get("recipe", {})), list(manifest.get("objects", ()))
-    if "recipe" not in manifest and network:
-        parts = {key: network[key] for key in _OF_THE_SHAPE if network.get(key) is not None}
-        if network["name"] == "FastA3C":
-            parts |= {"preset": "fast", "lr": FastA3C.lr, "beta": FastA3C.beta}
-    elif "recipe" not in manifest:
-        parts = {"optimizer": "adam"} if "betas" in group else {}
-        lacking = ["model", *["optimizer"] * (not parts)]
-        lacking += {"acer": ["replay_capacity"], "dqn": ["explorer"]}.get(algorithm or "", [])
-        _logger.warning("%s does not say if it had a phi. If so, give it with --set phi=.", save)
+    if "recipe" not in manifest:
+        parts, lacking = _without_a_recipe(algorithm, network, group, save)
+    if algorithm is None:
+        _logger.warning("The keywords of %s's own class are not saved; give any with --set.", save)
     if isinstance(name := parts.get("optimizer"), str):
         options = {key: group[key] for key in _OF_THE_OPTIMIZER if key in group}
         parts["optimizer"] = {"name": name, **options}
     parts.setdefault("preset", "plain")
     return parts | _schedule(manifest, group.get("lr"), parts, save), lacking
+
+
+def _without_a_recipe(
+    algorithm: str | None, network: dict[str, Any], group: dict[str, Any], save: Path
+) -> tuple[Config, list[str]]:
+    """What the rest of a save shows. The log names what it cannot."""
+    parts = {key: network[key] for key in _OF_THE_SHAPE if network.get(key) is not None}
+    lacking, unknown = [], ["replay_capacity"] * (algorithm in ("acer", "dqn"))
+    if network.get("name") == "FastA3C":
+        parts |= {"preset": "fast", "lr": FastA3C.lr, "beta": FastA3C.beta}
+    if not network:
+        parts |= {"optimizer": "adam"} if "betas" in group else {}
+        lacking, unknown = ["model", *["optimizer"] * (not parts)], [*unknown, "phi"]
+    if algorithm == "dqn":
+        parts, unknown = parts | _of_the_replay(save.parent / "replay"), [*unknown, "exploration"]
+    _logger.warning(
+        "%s does not record its %s. If it was not the default, give it with --set, or with "
+        "--max-episode-len.",
+        save,
+        ", ".join([*unknown, "env's time limit"]),
+    )
+    return parts, lacking
+
+
+def _of_the_replay(folder: Path) -> Config:
+    parts: Config = {}
+    for path in [*sorted(folder.glob("transitions-*.npz"))[:1], folder / "state.npz"]:
+        with contextlib.suppress(*_DAMAGE), zipfile.ZipFile(path) as file:
+            parts["num_steps"] = json.loads(file.read("header.json"))["layout"]["num_steps"]
+            parts["prioritized"] = "state/priorities.npy" in file.namelist()
+    return parts
 
 
 def _schedule(manifest: dict[str, Any], last: Any, parts: Config, save: Path) -> Config:
@@ -143,5 +179,6 @@ def _schedule(manifest: dict[str, Any], last: Any, parts: Config, save: Path) ->
 
 def _optimizer_group(save: Path) -> dict[str, Any]:
     with contextlib.suppress(ValueError, LookupError):  # Weights alone can still be played.
-        return read_state(save / "optimizer.pt")["param_groups"][0]
+        (group,) = read_state(save / "optimizer.pt")["param_groups"]
+        return dict(group)
     return {}

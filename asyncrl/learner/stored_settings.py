@@ -21,7 +21,7 @@ def plain(whole: Config) -> Config:
     left_out = [name for name in ("env", "env_args") if not is_plain(config.get(name, ""))]
     left_out += ["env"] * (left_out == ["env_args"])
     named = {k: name_of(x) if k in OF_THE_AGENT else x for k, x in config["agent"].items()}
-    objects = [k for k, x in named.items() if not is_plain(x)]
+    objects = [k for k, x in named.items() if not is_plain(x) or secrets_in(x, k)]
     settings = {k: x for k, x in named.items() if k not in objects}
     agent = {k: list(x) if isinstance(x, tuple) else x for k, x in settings.items()}
     names = sorted({*left_out, *objects, *config.pop("python_only", ())})

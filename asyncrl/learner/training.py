@@ -1,6 +1,7 @@
 """From a run's settings to a call of the trainer."""
 
 import math
+import os
 from typing import Any
 
 from asyncrl import experiments
@@ -40,6 +41,8 @@ def completed(config: Config, is_atari: bool) -> Config:
     if "eval_steps" in config:
         usual = {name: value for name, value in usual.items() if name != "eval_episodes"}
     config = config | {name: config.get(name, value) for name, value in usual.items()}
+    if "mirror" in config and "://" not in config["mirror"]:  # So that it holds from any folder.
+        config["mirror"] = os.path.abspath(os.path.expanduser(config["mirror"]))
     if config["mode"] == "in-process":
         for name in (name for name, only in _IN_PROCESS.items() if config.get(name, only) != only):
             raise ValueError(

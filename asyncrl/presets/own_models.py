@@ -56,6 +56,8 @@ def make_module(name: str, make: Any, env: Any, normalize: bool) -> nn.Module:
     module = make if isinstance(make, nn.Module) else _call(name, make, observations, env)
     if not isinstance(module, nn.Module):
         raise MisfitError(f"The {name} function gave {module!r}; it must return an nn.Module.")
+    if name == "encoder" and isinstance(module, Recurrent):
+        raise MisfitError("The encoder has a memory. Leave that out, and set recurrent instead.")
     for dtype in {x.dtype for x in module.parameters()} - {torch.float32}:
         raise MisfitError(f"The {name} has weights of {dtype}; keep them float32.")
     if not normalize:
@@ -65,9 +67,8 @@ def make_module(name: str, make: Any, env: Any, normalize: bool) -> nn.Module:
             f"With your own {name}, normalize is for a vector, not {observations}; leave it off."
         )
     first = RunningNormalization(observations.shape)
-    if isinstance(module, nn.Sequential):
-        return module.insert(0, first)
-    return (RecurrentSequential if isinstance(module, Recurrent) else nn.Sequential)(first, module)
+    layers: Any = module if type(module) in (nn.Sequential, RecurrentSequential) else [module]
+    return (RecurrentSequential if isinstance(module, Recurrent) else nn.Sequential)(first, *layers)
 
 
 def run_on_a_sample(name: str, module: nn.Module, space: Any, phi: Callable[[Any], Any]) -> Any:

@@ -56,6 +56,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             raise ValueError("eps is 0, so a transition could never be drawn again; raise it.")
         super().__init__(capacity, num_steps)
 
+    def is_as_usual(self) -> bool:
+        """Whether it weighs its transitions as the defaults do, whatever its `betasteps`."""
+        names = "alpha", "beta0", "eps", "error_min", "error_max", "normalize_by_max"
+        usual = PrioritizedReplayBuffer()
+        is_alike = all(getattr(self, name) == getattr(usual, name) for name in names)
+        return is_alike and self.betasteps is not None
+
     @property
     def beta(self) -> float:
         if self.betasteps is None or (store := self.find_store()) is None:

@@ -31,7 +31,7 @@ class Flags(ScriptFlags):
     env: str = setting("CartPole-v1", "a Gymnasium id")
     mode: Literal["async", "sync", "in-process"] = setting("async", "how workers update")
     lr: float | None = setting(None, "the learning rate", shown="the algorithm's own")
-    gamma: float = setting(0.99, "the discount", 0, 1)
+    gamma: float | None = setting(None, "the discount", 0, 1, shown="the algorithm's own")
     use_lstm: bool = setting(False, "give the agent memory")
     normalize: bool = setting(False, "standardise observations as they come")
     seed: int = setting(0, "the seed of the whole run", 0, 2**32 - 1)
@@ -58,7 +58,8 @@ def main() -> None:
 
     env = make_env(0, test=False)
     settings = {"lr": args.lr, "recurrent": args.use_lstm, "normalize": args.normalize}
-    agent = presets.make_agent(args.algorithm, env, gamma=args.gamma, **settings)
+    settings |= {} if args.gamma is None else {"gamma": args.gamma}
+    agent = presets.make_agent(args.algorithm, env, **settings)
     if args.load:
         agent.load(args.load)
         agent.optimizer.param_groups[0]["lr"] = agent.optimizer.defaults["lr"]  # Not the save's.

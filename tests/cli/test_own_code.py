@@ -11,7 +11,9 @@ import torch
 from toys import Cue, read_table, train
 
 from asyncrl import Learner, agents, experiments, optimizers
+from asyncrl.explorers import LinearDecayEpsilonGreedy
 from asyncrl.presets import ALGORITHMS, make_agent
+from asyncrl.replay_buffers import PrioritizedReplayBuffer
 
 MINE = """
 import gymnasium as gym
@@ -78,6 +80,14 @@ class Contrary(agents.A3C):
         super().observe(obs, self.sign * reward, *rest)
 
 
+class Mirrored(agents.A3C):
+    def __init__(self, *args, api_key=None, **settings):
+        super().__init__(*args, **settings)
+
+    def act(self, obs, info=None):
+        return super().act(obs[::-1].copy(), info)
+
+
 class Bare(agents.Agent):
     act = observe = None
 """
@@ -135,6 +145,42 @@ def test_objects_are_saved_by_name_if_they_have_one(cli):
     Learner("a3c", "my_env:Lamp", model=lambda *spaces: mine.make(*spaces)).save("policy")
     assert "add --model MODULE:NAME" in cli("eval policy", fails=True)
     cli("eval policy --model mine:make --episodes 1")
+
+
+def test_predict_takes_an_agents_own_act_and_export_refuses_it(cli):
+    secret = "--set api_key=sk-abcdefghij123"
+    cli(f"train mine:Mirrored my_env:Lamp --model mine:make {QUICK} --t-max 5 {secret} --outdir a")
+    learner = Learner.load("a")
+    assert learner.predict([[1, 0], [0, 1]], deterministic=True).tolist() == [0, 1]
+    assert "an act of its own" in cli("export a --out p.pt2", fails=True)
+    assert not any(b"abcdefghij" in x.read_bytes() for x in Path("a").rglob("*") if x.is_file())
+    assert "--set api_key=" in cli("resume a --steps 700", fails=True)
+
+
+def test_code_from_two_folders_is_found_from_a_third(cli, monkeypatch):
+    cli(f"train a3c my_env:Lamp --model mine:make {QUICK} --steps 100 --outdir a")
+    for folder in ("second", "third"):
+        Path(folder).mkdir()
+    Path("second/more.py").write_text("from mine import note")
+    monkeypatch.chdir("second")
+    cli("resume ../a --steps 200 --hook more:note")
+    monkeypatch.chdir("../third")
+    sys.modules.pop("more")
+    sys.path[:] = [x for x in sys.path if not x.endswith("second")]
+    cli("resume ../a --steps 300")
+    assert Path("noted").read_text() == "300 "
+
+
+@pytest.mark.parametrize("flags", ["--env CartPole-v0", "--set t_max=3", "--max-episode-len 9"])
+def test_a_resume_changes_nothing_that_the_run_keeps(cli, flags):
+    cli(f"train a3c CartPole-v1 {QUICK} --steps 20 --outdir a")
+    assert "A run keeps its" in cli(f"resume a --steps 40 {flags}", fails=True)
+
+
+def test_a_runs_file_is_a_strangers_even_without_the_run(cli):
+    Path("run.toml").write_text('format = 2\nalgorithm = "mine:Contrary"\nenv = "CartPole-v1"')
+    assert "wants to run 'mine:Contrary'" in cli("train --config run.toml", fails=True)
+    assert not Path("imported").exists()
 
 
 def test_a_hook_is_kept_by_a_resume(cli):
@@ -209,7 +255,9 @@ def test_a_run_of_the_trainer_needs_only_its_env_and_model_named(cli):
     hooks = [experiments.LinearInterpolationHook(1000, 0.02, 0, set_rate)]
     train("a", agent=agent, steps=1000, eval_interval=500, global_step_hooks=hooks)
 
-    assert "--model MODULE:NAME --set phi=..." in cli("eval a --env my_env:Lamp", fails=True)
+    assert "--model MODULE:NAME --set phi=MODULE:NAME" in cli(
+        "eval a --env my_env:Lamp", fails=True
+    )
     names = "--env my_env:Lamp --model mine:make --set phi=mine:double"
     assert score(cli, f"a {names} --no-sample") == 10
     cli(f"resume a {names} --steps 2000")
@@ -230,6 +278,32 @@ def test_a_run_of_a_default_agent_needs_only_its_env_named(cli):
     cli("resume a --env my_env:Lamp --steps 600")
     assert score(cli, "a") == 10
     assert read_table(Path("a/scores.txt"))[-1]["rlen"] == 600
+
+
+def test_a_hand_built_dqn_resumes_with_its_replay_and_exploration(cli):
+    Path("q.py").write_text("from torch import nn\nmake = lambda o, a: nn.Linear(2, 2)")
+    model, buffer = torch.nn.Linear(2, 2), PrioritizedReplayBuffer(777, num_steps=2)
+    explorer = LinearDecayEpsilonGreedy(0.9, 0.3, 55, Cue().action_space.sample)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    agent = agents.DQN(model, optimizer, buffer, 0.5, explorer, replay_start_size=20)
+    experiments.train_agent_with_evaluation(agent, Cue(), 50, None, 1, 50, "a")
+    cli("resume a --env my_env:Lamp --model q:make --steps 100")
+    again = Learner.load("a").agent
+    assert (type(again.replay_buffer), again.replay_buffer.capacity) == (type(buffer), 777)
+    assert (again.explorer.end_epsilon, again.explorer.decay_steps) == (0.3, 55)
+    assert again.optimizer.defaults["weight_decay"] == 0.01
+
+
+def test_an_optimizer_of_two_groups_plays_and_is_not_resumed_as_another(cli):
+    sys.path.insert(0, ".")
+    import mine
+
+    model = mine.make(Cue.observation_space, Cue().action_space)
+    groups = [{"params": layer.parameters()} for layer in (model[0], model[2])]
+    train("a", agent=agents.A3C(model, optimizers.SharedAdam(groups), 5, 0), steps=20)
+    names = "--env my_env:Lamp --model mine:make"
+    assert "Mean score" in cli(f"eval a {names} --episodes 1")
+    assert "its own optimizer" in cli(f"resume a {names} --steps 40", fails=True)
 
 
 def test_a_format_1_run_of_the_trainer_plays_and_resumes(cli, fixtures):

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -45,6 +46,14 @@ def test_bad_input_makes_no_folder(run, tmp_path, flags, message):
     assert code
     assert message in output
     assert not list(tmp_path.iterdir())
+
+
+def test_a_run_resumes_with_the_discount_that_it_had(run, tmp_path):
+    flags = "a3c --env Pendulum-v1 --resume run --processes 1"
+    assert run(f"{flags} --steps 20 --gamma 0.9", SCRIPT)[0] == 0
+    assert run(f"{flags} --steps 40", SCRIPT)[0] == 0
+    manifest = json.loads((tmp_path / "run/40_finish/manifest.json").read_text())
+    assert manifest["settings"]["gamma"] == 0.9
 
 
 def test_an_endless_env_is_cut_off_and_a_new_rate_replaces_a_saved_one(run, tmp_path):

@@ -26,7 +26,7 @@ def find_starting_point(
     if not goes_on:
         folder.require_no_run()
     if mirror and mirror.open(resume) and not goes_on:
-        raise ValueError("The mirror already holds a run. Pass resume=True, or another URL.")
+        raise ValueError("The mirror already holds a run. Resume that, or name another URL.")
 
     found = newest_checkpoint(folder.path, logger) if resume else None
     best_score = folder.saved_score("best")
