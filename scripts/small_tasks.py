@@ -19,7 +19,7 @@ SECONDS = 300
 DQN_EXAMPLE = Path(__file__).parents[1] / "examples/gym/train_dqn.py"
 DQN_MODES = {"dqn": [], "dqn-actor-learner": ["--actor-learner", "--num-envs", "2"]}
 PRESETS = [f"{name}-preset" if name in DQN_MODES else name for name in presets.ALGORITHMS]
-GAMMA_FOR_PENDULUM = {"a3c": 0.9, "acer": 0.9, "impala": 0.9, "dqn": 0.95}
+GAMMA_FOR_PENDULUMS = {"a3c": 0.9, "acer": 0.9, "impala": 0.9, "dqn": 0.95}
 TASKS = {
     "CartPole-v1": (475, (*PRESETS, *DQN_MODES)),
     "Pendulum-v1": (-250, ("a3c", "acer", "impala", "dqn-preset", *DQN_MODES)),
@@ -39,7 +39,8 @@ def train(algorithm: str, task: str, seed: int, outdir: Path) -> tuple[float, fl
 
     utils.set_random_seed(seed)
     name = algorithm.removesuffix("-preset")
-    flags = {"gamma": GAMMA_FOR_PENDULUM[name]} if task == "Pendulum-v1" else {}
+    flags = {"gamma": GAMMA_FOR_PENDULUMS[name]} if "Pendulum" in task else {}
+    flags |= {"act_deterministically": True} if name in ("a3c", "acer", "impala") else {}
     agent = presets.make_agent(name, make_env(0, False), **flags)
     start = time.monotonic()
     experiments.train_agent_async(

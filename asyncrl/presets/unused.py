@@ -32,12 +32,6 @@ def unused_settings(algorithm: str, is_box: bool, settings: Mapping[str, Any]) -
             (get("target_update_method") != "soft", ["soft_update_tau"], "target updates are hard"),
             (not has_memory, ["episodic_update_len"], "the network has no memory"),
         ]
-    if algorithm == "acer":
-        of_region = ["trust_region_alpha", "trust_region_delta"]
-        cases += [
-            (get("use_trust_region") is False, of_region, "use_trust_region is off"),
-            (get("n_times_replay") == 0, ["replay_start_size"], "n_times_replay is 0"),
-        ]
     if algorithm == "impala":
         cases += [(get("trace_lambda", not is_box) == 0, ["c_bar"], "trace_lambda is 0")]
     return {x: why for holds, names, why in cases for x in names if holds and get(x) is not None}

@@ -2,6 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Dict, Discrete, Tuple
 from torch import nn
 from toys import Catch, Cue, OneState, heads, make_agent, train
 
@@ -55,18 +56,21 @@ class Fields(nn.Module):
         return self.heads(self.pick(batch))
 
 
+CUE, JUNK = Cue.observation_space, gym.spaces.Box(0, 1, (3,), np.float64)
+
+
 @pytest.mark.parametrize(
-    ("show", "pick"),
+    ("space", "show", "pick"),
     [
-        (lambda x: {"cue": x, "junk": np.zeros(3)}, lambda batch: batch["cue"]),
-        (lambda x: (7, x), lambda batch: batch[1]),
-        (lambda x: int(x.argmax()), lambda batch: torch.eye(2)[batch]),
+        (Dict(cue=CUE, junk=JUNK), lambda x: {"cue": x, "junk": np.zeros(3)}, lambda x: x["cue"]),
+        (Tuple([Discrete(8), CUE]), lambda x: (7, x), lambda batch: batch[1]),
+        (Discrete(2), lambda x: int(x.argmax()), lambda batch: torch.eye(2)[batch]),
     ],
     ids=["dict", "tuple", "discrete"],
 )
-def test_an_own_module_with_structured_observations(tmp_path, show, pick):
+def test_an_own_module_with_structured_observations(tmp_path, space, show, pick):
     def make_env(*_):
-        return gym.wrappers.TransformObservation(Cue(), show, None)
+        return gym.wrappers.TransformObservation(Cue(), show, space)
 
     assert solves(tmp_path, make_agent(Fields(pick), lr=0.05, gamma=0), make_env, 9.5, 50_000, 500)
 

@@ -22,7 +22,12 @@ def demo_mean(output):
 
 @pytest.mark.parametrize(
     "recipe",
-    ["", "--backend torch", "--preset fast --envs-per-worker 2", "--use-lstm --synchronous"],
+    [
+        "",
+        "--backend torch",
+        "--preset fast --envs-per-worker 2 --use-lstm",
+        "--use-lstm --synchronous",
+    ],
 )
 def test_train_extend_and_demo(run, plays_trained_weights, tmp_path, recipe):
     assert run(f"2 --env space_invaders --steps 4e2 {SHORT} {recipe}")[0] == 0
@@ -78,7 +83,6 @@ def test_the_pretrained_agents_play_well(run, game, score):
         (f"--outdir {EXAMPLES}/flags.py/x", "is no folder"),
         ("--mirror nowhere://x", "mirror cannot be used"),
         ("--load-pretrained --env Qbert", "no pretrained agent for Qbert"),
-        ("--preset fast --use-lstm", "has no LSTM"),
         ("--synchronous --max-restarts 1", "a synchronous run cannot replace a worker"),
         ("--t-max 5000 --backend compiled", "up to 1024 steps"),
     ],

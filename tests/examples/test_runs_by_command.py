@@ -1,5 +1,6 @@
 """The examples' runs are ordinary runs, and the examples take hooks."""
 
+import functools
 import json
 import re
 import signal
@@ -19,6 +20,9 @@ REPLAY = "--replay-start-size 50"
 HOOK = "def note(env, agent, step):\n    step % 100 or open('noted', 'a').write(f'{step} ')"
 ELSEWHERE = ("random_seeds", "max_episode_len")  # The command sets these in other ways.
 EXAMPLES = Path(__file__).parents[2] / "examples/atari"
+
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def recipe(save):
@@ -50,8 +54,8 @@ def parts(agent):
     [
         ("train_a3c.py", f"{ATARI} --beta 0.02 --use-lstm"),
         ("train_a3c.py", "2 --env Pong --max-frames 200 --eval-n-steps 20 --preset fast --lr 1e-3"),
-        ("train_acer.py", f"{ATARI} {REPLAY} --n-times-replay 1 --replay-capacity 999"),
-        ("train_q.py", f"{ATARI} --algorithm one-step-sarsa"),
+        slow("train_acer.py", f"{ATARI} {REPLAY} --n-times-replay 1 --replay-capacity 999"),
+        slow("train_q.py", f"{ATARI} --algorithm one-step-sarsa"),
         ("train_dqn.py", f"{ATARI} {REPLAY} --c51 --dueling --update-interval 99 --end-epsilon .2"),
         ("../gym/train_dqn.py", f"{REPLAY} --eval-n-runs 1 --prioritized-replay"),
         ("../gym/train_dqn.py", f"--env Blackjack-v1 {REPLAY} --explorer boltzmann --dueling"),
