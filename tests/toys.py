@@ -109,6 +109,7 @@ class OneState(gym.Env):
     action_space = gym.spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)  # A subclass may draw from np_random.
         return np.ones(2, np.float32), {}
 
     def step(self, action):
