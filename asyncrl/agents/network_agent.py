@@ -112,10 +112,14 @@ def copy_of(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, shared)
 
 
+def first_layer(model: nn.Module) -> nn.Module:
+    while isinstance(model, nn.Sequential) and len(model):
+        model = model[0]
+    return model
+
+
 def find_normalization(model: nn.Module) -> RunningNormalization | None:
-    first = model
-    while isinstance(first, nn.Sequential) and len(first):
-        first = first[0]
+    first = first_layer(model)
     if any(isinstance(x, RunningNormalization) and x is not first for x in model.modules()):
         raise ValueError("RunningNormalization is inside the model; make it the first layer.")
     return first if isinstance(first, RunningNormalization) else None

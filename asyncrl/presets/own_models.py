@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import nn
 
 from asyncrl.agents.fit import run_once
+from asyncrl.agents.network_agent import first_layer
 from asyncrl.errors import MisfitError
 from asyncrl.network.inputs import CPU, evaluating
 from asyncrl.nn import InputNormalization, Recurrent, RecurrentSequential, RunningNormalization
@@ -27,10 +28,8 @@ class RawInputs:
     reads_only_numbers = True
 
     def __init__(self, space: Any, model: nn.Module) -> None:
-        first = model
-        while isinstance(first, nn.Sequential) and len(first):
-            first = first[0]
-        self.space, self._keeps_bytes = numeric_part(space), isinstance(first, InputNormalization)
+        self.space = numeric_part(space)
+        self._keeps_bytes = isinstance(first_layer(model), InputNormalization)
 
     def __call__(self, obs: Any) -> Any:
         return self.convert(obs, lambda field, dtype: np.asarray(field, dtype))
