@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,7 +37,7 @@ def exact_kernel(function: _Function) -> _Function:
 
 def _compile(function: Callable[..., Any], **options: Any) -> Any:
     # Numba names a cache entry after its function, and misses edits to callees in other files.
-    function.__qualname__ += f"_{_source_digest()}"
+    function.__qualname__ += f"_{_source_digest(function.__module__.rpartition('.')[2])}"
     try:
         return numba.njit(function, cache=True, error_model="numpy", **options)
     except RuntimeError:  # No cache folder is writable.
@@ -44,6 +45,9 @@ def _compile(function: Callable[..., Any], **options: Any) -> Any:
 
 
 @functools.cache
-def _source_digest() -> str:
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:8]
+def _source_digest(module: str) -> str:
+    """Of a file of this folder, and of all those that it imports from it."""
+    source = Path(__file__).with_name(f"{module}.py").read_bytes()
+    imported = re.findall(rb"^from asyncrl\.kernels\.(\w+) import", source, re.MULTILINE)
+    digests = "".join(_source_digest(name.decode()) for name in imported)
+    return hashlib.sha256(source + digests.encode()).hexdigest()[:8]
