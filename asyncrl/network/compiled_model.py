@@ -22,7 +22,6 @@ from asyncrl.policies import (
     SoftmaxCategoricalHead,
 )
 
-MAX_STEPS = 1024
 BEGAN_OTHERWISE = "the run began with other parts, or on torch"
 _HEADS = {
     SoftmaxCategoricalHead: SOFTMAX,
@@ -53,8 +52,6 @@ class CompiledModel:
     def __init__(
         self, plan: Plan, capacity: int, moves: Moves = Moves.TO_SHARED, in_place: bool = False
     ) -> None:
-        if capacity > MAX_STEPS + 1:
-            raise NotCompilableError(f"the kernels take up to {MAX_STEPS} steps at a time")
         self.plan, self.capacity, self.steps = plan, capacity, 0
         self.tables = _empty_tables(plan)
         buffers = list(plan.normalization.buffers()) if plan.normalization else []
@@ -93,15 +90,22 @@ class CompiledModel:
         self._forward(self.layers, array.reshape(self._seen.shape), self._seen, t)
         self.steps = t + 1
 
+    def append(self, features: Any) -> None:
+        """Record a batch, such as one observation of each env. Not for recurrent models."""
+        for row in _as_input(features):
+            self.forward(row)
+
     def forward_batch(self, features: Any) -> None:
-        """Record `capacity` observations in place of the last ones. Not for recurrent models."""
+        """Record a batch in place of the last rows. Not for recurrent models."""
         batch, self.steps = _as_input(features), 0
+        if len(batch) > self.capacity:
+            raise RuntimeError(f"The record has room for {self.capacity} rows, not {len(batch)}.")
         if batch.shape[1:] != self._shape or batch.dtype != self._seen.dtype:
             self._build(batch.shape[1:], batch.dtype)
         self._start_rollout(batch.shape[1:])
-        batch = batch.reshape(self.capacity, *self._seen.shape)
+        batch = batch.reshape(len(batch), *self._seen.shape)
         kernels.forward_batch(self.layers, batch, self._seen)
-        self.steps = self.capacity
+        self.steps = len(batch)
 
     def backward(self, rows: int) -> float:
         """Propagate `tables.grads`, and return the norm of the weights' gradient."""
@@ -116,6 +120,13 @@ class CompiledModel:
             self._step = entry_point(kernels.step, *arguments)
         self._step(*arguments)
         self._local_is_fresh = True
+
+    def add_gradient(self, rows: int, flat: Floats) -> None:
+        """Add the gradient from `backward` to a buffer that is laid out like the weights."""
+        kernels.add_gradient(self.layers, rows, flat)
+
+    def inputs_are_finite(self) -> bool:
+        return kernels.observations_are_finite(self.layers, self.steps)
 
     def follow(self, leader: "CompiledModel", keep: float) -> None:
         """Shared weights = keep * themselves + (1 - keep) * the leader's."""
