@@ -5,6 +5,7 @@ import math
 import multiprocessing
 import sys
 from collections.abc import Sequence
+from typing import Literal
 
 from asyncrl.checks import MAX_ACTORS, MAX_WORKERS, check_length
 from asyncrl.config.settings import ANY, declared, setting
@@ -79,6 +80,7 @@ class RunConfig:
     )
 
     use_tensorboard: bool = setting(False, "log for TensorBoard too")
+    track: Literal["mlflow"] | None = setting(None, "log settings, curves and the policy there too")
     profile: bool = setting(False, "print where a step's time goes, and write profile-<worker>.out")
 
     def __post_init__(self) -> None:

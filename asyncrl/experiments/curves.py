@@ -11,10 +11,11 @@ from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared.messages import Measured, Updated
 
 _COLUMNS = ("step", "elapsed", "steps_per_second", "learning_rate")
+CPU_SECONDS = "cpu_seconds"
 _OF_ROLLOUTS = ("policy_lag", "bytes_per_step")
 _LEAST_ROWS = 50
 _SHORTEST_GAP, _LONGEST_GAP = 0.1, 5.0
-_SECONDS_BETWEEN_SAMPLES = 0.01
+_SECONDS_BETWEEN_SAMPLES, _SECONDS_BETWEEN_REPORTS = 0.01, 0.05
 
 
 class RowSchedule:
@@ -43,17 +44,22 @@ class Sampler:
         self._statistics = agent.sampled_statistics = Statistics()
         self._statistics.is_wanted = True
         self.next_time, self.next_step = 0.0, self._schedule.next_step
+        self._cpu_seconds, self._reported = time.process_time(), time.monotonic()
 
     def sample(self, step: int) -> None:
         now = time.monotonic()
         if self._schedule.is_due(step, now):
             self._schedule.restart(step, now)
             self.report()
+        elif now >= self._reported + _SECONDS_BETWEEN_REPORTS:  # Keeps the CPU seconds current.
+            self.report()
         self._statistics.is_wanted = True
         self.next_time, self.next_step = now + _SECONDS_BETWEEN_SAMPLES, self._schedule.next_step
 
     def report(self) -> None:
-        self._send(Measured(self._statistics.take_means()))
+        earlier, self._cpu_seconds = self._cpu_seconds, time.process_time()
+        self._reported = time.monotonic()
+        self._send(Measured(self._statistics.take_means(), None, self._cpu_seconds - earlier))
 
     def count_updates(self) -> Updated:
         agent = self._agent
@@ -67,7 +73,7 @@ class Curves:
     def __init__(self, job: Job, step: int, elapsed: float) -> None:
         agent, last_step = job.agent, job.settings.steps
         names = [*agent.progress_columns, *(_OF_ROLLOUTS if job.sends_rollouts else ())]
-        self.columns = [*_COLUMNS, *names]
+        self.columns = [*_COLUMNS, *names, CPU_SECONDS]
         self._agent, self._last_step = agent, last_step
         self._schedule, self._previous = RowSchedule(step, last_step, elapsed), (step, elapsed)
         self._latest = dict.fromkeys(names, math.nan)

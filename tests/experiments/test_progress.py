@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -48,7 +49,7 @@ def test_the_backends_report_the_same_figures_for_one_update(tmp_path, make, env
     for backend in ("compiled", "torch"):
         set_random_seed(0)
         rows.append(train_here(tmp_path / backend, make(backend=backend), env(), steps=5)[-1])
-    assert list(rows[0]) == list(rows[1]) == COMMON + names
+    assert list(rows[0]) == list(rows[1]) == [*COMMON, *names, "cpu_seconds"]
     for name in names:
         assert rows[0][name] == pytest.approx(rows[1][name], rel=1e-3)
         assert rows[0][name] != 0
@@ -127,7 +128,24 @@ def test_a_short_run_has_many_rows_and_a_resume_drops_the_stale_ones(tmp_path):
     assert steps[-1] == 900
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_cpu_seconds_are_of_all_processes_and_calls_and_not_of_waiting(tmp_path, workers):
+    def work(env, agent, step):
+        time.sleep(0.004)
+        until = time.process_time() + 0.004
+        while time.process_time() < until:
+            pass
+
+    for steps in (50, 100):
+        options = {"steps": steps, "resume": True}
+        if workers:
+            train(tmp_path, global_step_hooks=[work], **options)
+        else:
+            train_here(tmp_path, make_agent(), step_hooks=[work], **options)
+    assert 0.4 <= read_table(tmp_path / "progress.csv")[-1]["cpu_seconds"] < 0.78
+
+
 def test_an_agent_without_figures_has_the_common_columns(tmp_path):
     rows = train_here(tmp_path, Idle())
-    assert list(rows[-1]) == COMMON
+    assert list(rows[-1]) == [*COMMON, "cpu_seconds"]
     assert math.isnan(rows[-1]["learning_rate"])

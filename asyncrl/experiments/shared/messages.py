@@ -42,6 +42,7 @@ class Measured(NamedTuple):
 
     means: Numbers
     statistics: Statistics | None = None  # From a learner, whose actors cannot know them.
+    cpu_seconds: float = 0.0  # That its process has spent meanwhile.
 
 
 class Updated(NamedTuple):

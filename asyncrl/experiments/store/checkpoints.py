@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ class RunState:
     step: int = 0
     episodes: int = 0
     elapsed: float = 0.0
+    cpu_seconds: float = 0.0  # NaN if any part of the run did not count them.
     best_score: float | None = None
     scores: str = ""
     callbacks: bytes = b""
@@ -45,6 +47,7 @@ def encode_checkpoint(agent_files: Files, manifest: dict[str, Any], state: RunSt
         **manifest.get("run", {}),
         "episodes": state.episodes,
         "elapsed": state.elapsed,
+        "cpu_seconds": None if math.isnan(state.cpu_seconds) else state.cpu_seconds,
         "best_score": state.best_score,
         "set_by_hooks": state.set_by_hooks,
         "given": state.given,
@@ -87,6 +90,7 @@ def read_checkpoint(folder: Path) -> RunState:
             step=int(manifest["step"]),
             episodes=int(run["episodes"]),
             elapsed=float(run["elapsed"]),
+            cpu_seconds=math.nan if run.get("cpu_seconds") is None else float(run["cpu_seconds"]),
             best_score=run["best_score"],
             scores=files[SCORES].decode(),
             callbacks=files.get(_CALLBACKS, b""),

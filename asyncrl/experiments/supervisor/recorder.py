@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from asyncrl import callbacks
-from asyncrl.experiments.curves import Curves
+from asyncrl.experiments.curves import CPU_SECONDS, Curves
 from asyncrl.experiments.evaluation import describe
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
@@ -46,6 +46,9 @@ class Recorder:
         self.success: Evaluation | None = None
         self.history: list[dict[str, float]] = []
         self._earlier_seconds, self._started = state.elapsed, time.monotonic()
+        # Ray's own processes, on other machines too, report none.
+        self._other_cpu_seconds = state.cpu_seconds if job.settings.ray is None else math.nan
+        self._first_cpu_second = time.process_time()
         self._first_values = job.agent.make_manifest()["settings"]
         self._set_earlier = set(state.set_by_hooks)
         self._given = given_settings(job.agent) | state.given
@@ -62,6 +65,11 @@ class Recorder:
     def elapsed(self) -> float:
         return self._earlier_seconds + time.monotonic() - self._started
 
+    @property
+    def cpu_seconds(self) -> float:
+        """Of this process, of the workers, and of earlier calls."""
+        return self._other_cpu_seconds + time.process_time() - self._first_cpu_second
+
     def begin(self, ready: messages.Ready) -> None:
         self._spaces = ready.spaces
         self.scoreboard.name_columns(ready.columns)
@@ -70,7 +78,7 @@ class Recorder:
         if self._settings.use_tensorboard:
             first_new = min([self.step + 1, *self.scoreboard.pending])
             self._tensorboard.open(self._folder.path, first_new)
-        self._started = time.monotonic()
+        self._started, self._first_cpu_second = time.monotonic(), time.process_time()
         self.progress.start(self.step)
 
     def close(self) -> None:
@@ -90,7 +98,8 @@ class Recorder:
                 self._agent.metadata.update(metadata)
             case messages.GameBegan(step, info):
                 self._callbacks.tell("on_episode_start", callbacks.EpisodeStart(step, worker, info))
-            case messages.Measured(means, statistics):
+            case messages.Measured(means, statistics, cpu_seconds):
+                self._other_cpu_seconds += 0 if self._in_process else cpu_seconds
                 self._from_learner.update(statistics or ())
                 self._curves.add_statistics(means)
                 self.record_progress()
@@ -117,6 +126,7 @@ class Recorder:
         if self._curves.is_due(step, elapsed, now):
             self.adopt_settings()
             row, games = self._curves.take(step, elapsed)
+            row[CPU_SECONDS] = round(self.cpu_seconds, 3)
             self._folder.add_progress(row)
             means = {k: x for k, x in row.items() if k != "step" and not math.isnan(x)}
             self._tensorboard.write(step, train=means, episode=games)
@@ -203,6 +213,7 @@ class Recorder:
             step=step,
             episodes=self.episodes,
             elapsed=self.elapsed,
+            cpu_seconds=self.cpu_seconds,
             best_score=self.best_score,
             scores=self.scoreboard.text(up_to=step),
             callbacks=self._callbacks.encode(),
