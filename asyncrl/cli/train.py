@@ -12,24 +12,23 @@ from asyncrl.callbacks import Callback, Evaluation, Run
 from asyncrl.cli.evaluate import describe_mean, play_fresh_games, usual_games
 from asyncrl.cli.trained import named_parts
 from asyncrl.config.options import KEYS, TABLES, checked_value
-from asyncrl.config.toml_file import RUN_FILE, Config, merged, read_config
+from asyncrl.config.toml_file import RUN_FILE, Config, merged
 from asyncrl.experiments.evaluation import summarise
 from asyncrl.experiments.store.remote import SECONDS_TO_ANSWER, Remote
 from asyncrl.experiments.store.run_folder import holds_run
 from asyncrl.learner.experiment import Experiment, Source
-from asyncrl.learner.policy_file import read_policy
+from asyncrl.learner.new_run import new_experiment, read_named_config
 from asyncrl.learner.stored_settings import find_run, gathered, with_credentials
 from asyncrl.learner.training import moved
 from asyncrl.storage.folders import replace_files
-from asyncrl.storage.saved_agent import find_saved_agent, read_manifest, read_weights
+from asyncrl.storage.saved_agent import find_saved_agent, read_manifest
 
 _FRESH_EVALUATIONS = 5  # The last word on a run is worth so many evaluations' games.
 
 
 def run_train(args: argparse.Namespace) -> None:
     given, env = _given(args), args.env or args.named_env
-    saved, source = _read_config(Path(args.config).expanduser()) if args.config else ({}, None)
-    _require_no_objects(saved, args.config)
+    saved, source = read_named_config(Path(args.config).expanduser()) if args.config else ({}, None)
     if env and env != saved.get("env"):
         saved.pop("env_path", None)
     for name in given.keys() & given["agent"].keys() - set(TABLES):
@@ -54,13 +53,7 @@ def run_train(args: argparse.Namespace) -> None:
             f"{outdir} already holds a run. Choose another --outdir, or go on with it: "
             f"{_command('resume', outdir)}"
         )
-    if "load" in config:
-        config["load"] = str(Path(config["load"]).expanduser().absolute())
-    experiment = Experiment(config, env, source, changes)
-    if "load" in config:
-        path = Path(config["load"])
-        save = find_saved_agent(path) if path.is_dir() else None
-        experiment.take_weights(read_weights(save) if save else read_policy(path).weights, path)
+    experiment = new_experiment(config, env, source, changes)
     _train(experiment, outdir, args)
 
 
@@ -95,16 +88,6 @@ def run_resume(args: argparse.Namespace) -> None:
             f"--steps is {args.steps}, but the run is past that, at {experiment.steps}."
         )
     _train(experiment, folder, args)
-
-
-def _read_config(path: Path) -> tuple[Config, Source | None]:
-    """A run's own file counts as that run, which may be a stranger's. Any other is the user's."""
-    config = read_config(path)
-    is_a_runs = holds_run(path.parent) or path.read_bytes().startswith(b"format = ")
-    if config.keys() & {"env_path", "code_paths"} or (path.name == RUN_FILE and is_a_runs):
-        return config, Source(path)
-    config.pop("format", None)
-    return config, None
 
 
 class _Means(Callback):
@@ -145,14 +128,6 @@ def _report_best(experiment: Experiment, outdir: Path) -> None:
 def _given(args: argparse.Namespace) -> Config:
     flags = {name: x for name, x in vars(args).items() if name in KEYS and x is not None}
     return flags | {name: dict(vars(args).get(name, ())) for name in TABLES}
-
-
-def _require_no_objects(config: Config, source: object) -> None:
-    if names := config.get("python_only"):
-        raise ValueError(
-            f"{source} lacks the run's {', '.join(names)}, which only Python can give. "
-            "Use Learner.load(folder, env).learn(steps) there."
-        )
 
 
 def _new_folder(config: Config) -> Path:

@@ -105,6 +105,15 @@ KEYS = {
 }
 
 
+# What a study has besides. Its `ray` spreads whole runs, where a run's own spreads its actors.
+STUDY = {
+    "outdir": Setting("the study's folder", metavar="DIR", shown="one in runs/, named after it"),
+    "seeds": Setting("how many, or which, as in 100-109 or 3,5,8", metavar="SEEDS", shown="5"),
+    "cores": Setting("how many to use", 1, MAX_ACTORS, shown="all", kind=int),
+    "ray": Setting("spread the runs over Ray: host:port, auto, or local", metavar="ADDRESS"),
+}
+
+
 def checked_value(name: str, value: Any) -> Any:
     if name == "algorithm" and ":" not in str(value):
         return Setting("", kind=Literal[*ALGORITHMS]).check(name, value)

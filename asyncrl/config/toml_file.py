@@ -20,6 +20,14 @@ _MOST_BYTES = 1 << 20
 
 
 def read_config(path: Path) -> Config:
+    fields = read_toml(path)
+    try:
+        return checked(fields)
+    except ValueError as error:
+        raise ValueError(f"In {path}: {error}") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
     """Checked, with underscores in its keys. Raises ValueError, which names the file."""
     try:
         with path.open("rb") as file:
@@ -31,7 +39,7 @@ def read_config(path: Path) -> Config:
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         lines = content.decode("utf-16" if is_wide else "utf-8-sig")
-        fields = tomllib.loads(lines.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(lines.replace("\r\n", "\n").replace("\r", "\n"))
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as that.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -39,15 +47,11 @@ def read_config(path: Path) -> Config:
         if "\\" in lines:
             advice += " Put a path with backslashes in single quotes."
         raise ValueError(f"{path} is not TOML: {error}. {advice}") from None
-    try:
-        return checked(fields)
-    except ValueError as error:
-        raise ValueError(f"In {path}: {error}") from None
 
 
 def checked(fields: Mapping[str, Any]) -> Config:
     """Keeps `format` only if it is an earlier one."""
-    config = _with_underscores(fields)
+    config = with_underscores(fields)
     version = config.pop("format", FORMAT)
     if type(version) is not int or version < 1:
         raise ValueError(f"format is {version!r}; use {FORMAT}, or leave it out.")
@@ -57,8 +61,8 @@ def checked(fields: Mapping[str, Any]) -> Config:
         if key in TABLES:
             if not isinstance(value, Mapping):
                 raise ValueError(f"{key} is {value!r}; make it a table, under a line [{key}].")
-            table = _with_underscores(value).items()
-            config[key] = {k: _decoded(k, x) if version > 1 else x for k, x in table}
+            table = with_underscores(value).items()
+            config[key] = {k: decoded(k, x) if version > 1 else x for k, x in table}
         elif key in KEYS:
             config[key] = checked_value(key, value)
         else:
@@ -97,10 +101,10 @@ def storable(config: Config) -> Config:
     """For TOML or JSON. What they would lose, such as None or a tuple, is a Python literal."""
     fields = {key: value for key, value in config.items() if value not in (None, {})}
     tables = fields.keys() & set(TABLES)
-    return fields | {key: {k: _encoded(x) for k, x in fields[key].items()} for key in tables}
+    return fields | {key: {k: encoded(x) for k, x in fields[key].items()} for key in tables}
 
 
-def _encoded(value: Any) -> Any:
+def encoded(value: Any) -> Any:
     return value if _survives(value) else {_LITERAL: repr(value)}
 
 
@@ -113,7 +117,7 @@ def _survives(value: Any) -> bool:
     return value is not None and not isinstance(value, tuple)
 
 
-def _decoded(name: str, value: Any) -> Any:
+def decoded(name: str, value: Any) -> Any:
     if not (isinstance(value, dict) and value.keys() == {_LITERAL}):
         return value
     if (literal := read_value(words := check_text(name, value[_LITERAL]))) == words:
@@ -121,7 +125,7 @@ def _decoded(name: str, value: Any) -> Any:
     return literal
 
 
-def _with_underscores(fields: Mapping[str, Any]) -> Config:
+def with_underscores(fields: Mapping[str, Any]) -> Config:
     spellings: dict[str, str] = {}
     for key in fields:
         if (first := spellings.setdefault(key.replace("-", "_"), key)) != key:

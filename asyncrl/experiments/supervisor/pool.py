@@ -148,7 +148,7 @@ class Pool:
 
         if exit_code is not None and not received:
             if not child.has_reported_end:
-                received.append(messages.Failed(_describe_exit(exit_code) + stack))
+                received.append(messages.Failed(describe_exit(exit_code) + stack))
         elif child.quiet_seconds <= self._timeout(child):
             return received
         elif not child.has_reported_end:
@@ -168,7 +168,7 @@ class Pool:
         return f"stalled: it took no step for {seconds:g} s (see stall_timeout).{stack}"
 
 
-def _describe_exit(code: int) -> str:
+def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}."
     names = {number.value: number.name for number in signal.Signals}

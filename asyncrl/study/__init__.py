@@ -1,0 +1,1 @@
+"""Many runs at once: studies, their reports, and searches for settings."""
