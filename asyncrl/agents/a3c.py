@@ -92,7 +92,7 @@ class A3C(ActorCriticAgent):
         network, steps = self._networks.main, len(rollout.rewards)
         if not rollout.terminated:
             network.step(rollout.observations[-1])
-        values = [*network.values(), 0.0][: steps + 1]
+        values = [*network.values().tolist(), 0.0][: steps + 1]
         advantages = generalized_advantages(rollout.rewards, values, self.gamma, self.gae_lambda)
 
         scale = self.t_max / steps if self.keep_loss_scale_same else 1.0
@@ -100,7 +100,7 @@ class A3C(ActorCriticAgent):
             scale /= steps
         policy_scale = scale * self.pi_loss_coef
         weights = LossWeights(policy_scale, policy_scale * self.beta, scale * self.v_loss_coef)
-        loss = ActorCriticLoss(rollout.actions, advantages, weights, formula=self.loss)
+        loss = ActorCriticLoss(rollout.actions, advantages, weights, formula=self._own_loss)
         return self._update(self._with_extra_loss(loss, scale, [(0, rollout)]), rollout)
 
     def loss(
@@ -111,15 +111,16 @@ class A3C(ActorCriticAgent):
         advantages: Tensor,
         weights: LossWeights,
     ) -> Tensor:
-        """One rollout's loss, from tensors of shape [T]. An override runs on the torch backend.
+        """One rollout's loss, from tensors of shape [T]. A subclass may override it.
 
         `weights` has the fields `policy`, `entropy` and `value`.
         """
         return actor_critic_loss(log_probs, entropies, values, advantages, weights)
 
-    def _why_only_torch(self) -> str | None:
-        is_usual = getattr(self.loss, "__func__", None) is A3C.loss
-        return super()._why_only_torch() or (None if is_usual else "loss is replaced")
+    @property
+    def _own_loss(self) -> Callable[..., Tensor] | None:
+        """`loss` if it is overridden. The usual one has a closed form."""
+        return None if getattr(self.loss, "__func__", None) is A3C.loss else self.loss
 
     def _begin_rollout(self, obs: Any) -> None:
         self._keeps_observations = self._has_extra_loss  # Copying them costs time at each step.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from asyncrl.agents.rollout_agent import RolloutAgent
 from asyncrl.errors import MisfitError
-from asyncrl.losses.extra import ExtraLoss, RolloutTensors, term_of
+from asyncrl.losses.extra import ExtraLoss, RolloutTensors, Rows, term_of
 from asyncrl.losses.loss import Loss
 from asyncrl.network.actions import draw_action
 from asyncrl.network.inputs import CPU
@@ -23,7 +23,7 @@ class ActorCriticAgent(RolloutAgent):
     _usual_outputs = 2
 
     def extra_loss(self, rollout: RolloutTensors) -> Tensor | float:
-        """Override this to add a term to each rollout's loss. It then runs on the torch backend.
+        """Override this to add a term to each rollout's loss.
 
         The usual terms are sums over the rollout's steps, and this one is scaled as they are.
         """
@@ -33,13 +33,10 @@ class ActorCriticAgent(RolloutAgent):
     def _has_extra_loss(self) -> bool:
         return getattr(self.extra_loss, "__func__", None) is not ActorCriticAgent.extra_loss
 
-    def _why_only_torch(self) -> str | None:
-        return "extra_loss is replaced" if self._has_extra_loss else None
-
     def _with_extra_loss(
-        self, loss: Loss, weight: float, rollouts: Iterable[tuple[int, Window]]
+        self, loss: Loss, weight: float, rollouts: Iterable[tuple[Rows, Window]]
     ) -> Loss:
-        """`rollouts` come each with its first row in the learner's record."""
+        """`rollouts` come each with its rows in the learner's record."""
         if not self._has_extra_loss:
             return loss
         tensors = [

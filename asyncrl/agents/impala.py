@@ -126,7 +126,7 @@ class IMPALA(ActorCriticAgent):
         steps = [i for i, (x, t) in enumerate(rows) if t < len(x)]
         # A row that only bootstraps repeats the last action, and counts for nothing.
         actions = np.array([x.actions[min(t, len(x) - 1)] for x, t in rows[: steps[-1] + 1]])
-        log_probs, values = network.log_probs(actions), network.values()
+        log_probs, values = network.log_probs(actions), network.values().tolist()
         settings = VTraceSettings(self.gamma, self.rho_bar, self.c_bar, self.trace_lambda)
         errors: list[float] = []
         advantages: list[float] = []

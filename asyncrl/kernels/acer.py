@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncrl.kernels.actor_critic import log_sum_exp
 from asyncrl.kernels.jit import Floats, kernel
+from asyncrl.kernels.policy import log_sum_exp
 
 
 @kernel
@@ -69,7 +69,7 @@ def acer_gradient(
 
 @kernel
 def _log_softmax(logits: Floats, t: int, n: int) -> NDArray[np.float64]:
-    log_total, result = log_sum_exp(logits, t, n), np.empty(n)
+    log_total, result = log_sum_exp(logits, t, 0, n), np.empty(n)
     for a in range(n):
         result[a] = logits[t, a] - log_total
     return result

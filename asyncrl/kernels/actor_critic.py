@@ -1,72 +1,48 @@
-"""A softmax policy's action, and the closed-form gradient of the actor-critic loss."""
+"""The gradient of a loss on an actor-critic's log-probabilities, entropies and values."""
 
-import math
+import numpy as np
 
-from asyncrl.kernels.jit import Floats, kernel
-
-
-@kernel
-def choose_action(logits: Floats, t: int, n_actions: int, draw: float) -> int:
-    """Sample from softmax(logits[t]) with `draw` in [0, 1). A negative draw takes the mode."""
-    if draw < 0:
-        return _largest(logits, t, n_actions)
-    log_total = log_sum_exp(logits, t, n_actions)
-    for action in range(n_actions - 1):
-        draw -= math.exp(logits[t, action] - log_total)
-        if draw < 0:
-            return action
-    return n_actions - 1
+from asyncrl.kernels.jit import Floats, Ints, kernel
+from asyncrl.kernels.policy import Doubles, chain, score
 
 
 @kernel
 def actor_critic_gradient(
-    logits: Floats,
-    n_actions: int,
-    taken: Floats,
+    table: Floats,
+    values: Floats,
+    parts: Doubles,
+    actions: Floats,
+    step_rows: Ints,
+    factors: Doubles,
     weights: tuple[float, float, float],
-    logit_grads: Floats,
+    table_grads: Floats,
     value_grads: Floats,
-) -> float:
-    """Differentiate `actor_critic_loss`, and return the mean entropy.
+) -> tuple[float, float, float]:
+    """Fill a row of the gradients for each action. Returns `actor_critic_loss` and two sums.
+
+    Those are of the entropies and the values.
 
     Args:
-        logits: [>= T, >= n_actions].
-        taken: [2, T], each step's action and its advantage.
-        weights: of the policy, entropy and value terms.
-        logit_grads, value_grads: [>= T, C], filled, with zeros in the padding.
+        step_rows: [T]. Other rows get zeros. If it is empty, every row is a step.
+        factors: [2, T], the advantages and the values' errors. A third row scales the entropies.
+        weights: Of the policy, entropy and value terms.
     """
     policy_weight, entropy_weight, value_weight = weights
-    steps, total_entropy = taken.shape[1], 0.0
-    for t in range(steps):
-        action, advantage = taken[0, t], taken[1, t]
-        log_total, entropy = log_sum_exp(logits, t, n_actions), 0.0
-        for a in range(n_actions):
-            log_p = logits[t, a] - log_total
-            entropy -= math.exp(log_p) * log_p
-        logit_grads[t] = 0
-        for a in range(n_actions):
-            log_p = logits[t, a] - log_total
-            p = math.exp(log_p)
-            reinforce = advantage * (p - (a == action))
-            logit_grads[t, a] = policy_weight * reinforce + entropy_weight * p * (log_p + entropy)
-        value_grads[t] = 0
-        value_grads[t, 0] = -value_weight * advantage
-        total_entropy += entropy
-    return total_entropy / steps
-
-
-@kernel
-def _largest(logits: Floats, t: int, n_actions: int) -> int:
-    best = 0
-    for action in range(1, n_actions):
-        if logits[t, action] > logits[t, best]:
-            best = action
-    return best
-
-
-@kernel
-def log_sum_exp(logits: Floats, t: int, n_actions: int) -> float:
-    top, total = float(logits[t, _largest(logits, t, n_actions)]), 0.0
-    for action in range(n_actions):
-        total += math.exp(logits[t, action] - top)
-    return top + math.log(total)
+    slopes, loss, entropies, total_value = np.zeros((2, table.shape[1])), 0.0, 0.0, 0.0
+    for t in range(len(actions)):
+        for j in range(table_grads.shape[1]):
+            table_grads[t, j] = 0
+        for j in range(value_grads.shape[1]):
+            value_grads[t, j] = 0
+    for i in range(factors.shape[1]):
+        t = step_rows[i] if len(step_rows) else i
+        if not 0 <= t < len(actions):
+            raise IndexError("A step's row has no action.")
+        log_prob, entropy = score(table, t, parts, actions, t, slopes)
+        push, error = policy_weight * factors[0, i], factors[1, i]
+        bonus = entropy_weight * (factors[2, i] if len(factors) > 2 else 1.0)
+        chain(slopes, -push, -bonus, table_grads, t)
+        value_grads[t, 0] = -value_weight * error
+        loss += 0.5 * value_weight * error * error - push * log_prob - bonus * entropy
+        entropies, total_value = entropies + entropy, total_value + values[t, 0]
+    return loss, entropies, total_value

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from asyncrl.agents import DQN
-from asyncrl.kernels.gaussian import gaussian_action
 from asyncrl.kernels.jit import Floats
-from asyncrl.losses.outputs import GAUSSIAN, SOFTMAX
+from asyncrl.losses.outputs import OTHER_POLICY, SOFTMAX
 from asyncrl.masks import Legal, best_legal
 from asyncrl.memory.flat import Moves
 from asyncrl.network.actions import greedy_action
 from asyncrl.network.compiled_model import CompiledModel
+from asyncrl.network.heads import CompiledHead
 from asyncrl.network.inputs import as_action_value
 from asyncrl.network.plan import NotCompilableError, Plan
 from asyncrl.network.watch import ModelWatch
@@ -31,6 +31,7 @@ class CompiledPolicy(threading.local):
 
     _watched: Any = None
     _watch: ModelWatch
+    _head: CompiledHead
     _model: CompiledModel | None = None
 
     def __init__(self, agent: Any) -> None:
@@ -44,7 +45,9 @@ class CompiledPolicy(threading.local):
         agent = self._agent
         if agent.model is not self._watched or self._watch.changed():
             self._watched, self._watch = agent.model, ModelWatch(agent.model)
-            self._model = _compile(agent)
+            self._model = model = _compile(agent)
+            if model and model.tables.heads[:1] == (OTHER_POLICY,):
+                self._head = CompiledHead(model.plan.outputs[0].head, model.tables.widths[0])
         return self._model is not None and agent.batch_states is batch_states
 
     def act(self, obs: Any, memory: Any, deterministic: bool, legal: Legal) -> tuple[Any, Any]:
@@ -58,7 +61,7 @@ class CompiledPolicy(threading.local):
         return self._choose(model, deterministic, legal), memory
 
     def _choose(self, model: CompiledModel, deterministic: bool, legal: Legal) -> Any:
-        """Draws come from torch's generator, so a seed gives what torch's distributions would."""
+        """Draws come from torch's generator, so its seed repeats them."""
         tables = model.tables
         if not tables.heads:
             pairs = zip(tables.values, tables.widths, strict=True)
@@ -66,18 +69,22 @@ class CompiledPolicy(threading.local):
                 output = model.plan.apply_heads([torch.from_numpy(x[:1, :n]) for x, n in pairs])
                 return greedy_action(as_action_value(output), legal)
         table, width, head = tables.values[0], tables.widths[0], tables.heads[0]
-        if head == GAUSSIAN:
-            tensor, noise = self._noise(width // 2)
-            tensor.zero_() if deterministic else tensor.normal_()
-            loaded = getattr(model.plan.outputs[0].head, "constants", None)
-            constants = tables.constants if loaded is None else loaded.numpy()
-            return gaussian_action(table, 0, noise, constants)
+        if head == OTHER_POLICY:
+            self._head.refresh()
+            if legal is not None:
+                self._head.mask(table, 0, legal[None])
+            return self._head.draw(table, 0, 1, None if deterministic else self._normal)[0]
         scores = table[0, :width]
         if head == SOFTMAX and not deterministic:  # Gumbel noise makes the best score a draw.
             tensor, noise = self._noise(width)
             tensor.exponential_()
             scores = scores - np.log(noise)
         return best_legal(scores, legal)
+
+    def _normal(self, shape: tuple[int, int]) -> Any:
+        tensor, noise = self._noise(shape[1])
+        tensor.normal_()
+        return noise[None].astype(float)
 
 
 def has_policy(agent: Any) -> bool:
@@ -101,10 +108,9 @@ def one_thread() -> Iterator[None]:
 def _compile(agent: Any) -> CompiledModel | None:
     """An agent on torch does not have its weights in the kernels' order, and they stay put."""
     with contextlib.suppress(NotCompilableError):
-        plan = Plan(agent.model)
-        reads_histories = agent.recurrent and isinstance(agent, DQN)
-        if not reads_histories and not (plan.has_torch_heads and has_policy(agent)):
-            return CompiledModel(plan, 1, Moves.NEVER, in_place=True)
+        if not (agent.recurrent and isinstance(agent, DQN)):  # That one reads histories.
+            model = CompiledModel(Plan(agent.model), 1, Moves.NEVER, in_place=True)
+            return model if model.tables.heads or not has_policy(agent) else None
     return None
 
 

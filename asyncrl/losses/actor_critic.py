@@ -5,13 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from asyncrl.kernels.actor_critic import actor_critic_gradient
-from asyncrl.kernels.gaussian import gaussian_gradient
+from asyncrl.kernels.policy import draw_actions
 from asyncrl.losses.loss import Loss, LossStatistics
-from asyncrl.losses.outputs import GAUSSIAN, PLAIN, SOFTMAX, Tables, log_probs_of
+from asyncrl.losses.outputs import PLAIN, SOFTMAX, Tables, log_probs_of
+
+Numbers = Sequence[float] | NDArray[Any]
+_EVERY_ROW = np.zeros(0, np.int64)
 
 
 class LossWeights(NamedTuple):
@@ -72,66 +76,83 @@ class ActorCriticLoss(Loss):
 
     Attributes:
         actions: One for each of the output's first rows.
-        step_rows: Those that are steps, where rows that only bootstrap lie between them.
-        formula: In the place of `actor_critic_loss`. `gradient` knows nothing of it.
+        advantages, value_errors: One for each step.
+        step_rows: The rows that are steps, where rows that only bootstrap lie between them.
+        formula: A user's, in the place of `actor_critic_loss`.
     """
 
     actions: NDArray[Any]
-    advantages: list[float]
+    advantages: Numbers
     weights: LossWeights
-    value_errors: list[float] | None = None
-    step_rows: list[int] | None = None
-    formula: Callable[..., Tensor] = actor_critic_loss
+    value_errors: Numbers | None = None
+    step_rows: Sequence[int] | NDArray[Any] | None = None
+    formula: Callable[..., Tensor] | None = None
 
     def __post_init__(self) -> None:
-        self.rows = len(self.actions)
+        self.rows, self.runs_own_code = len(self.actions), self.formula is not None
 
     @property
     def steps(self) -> int:
         return len(self.advantages)
 
     def __call__(self, output: Any) -> tuple[Tensor, LossStatistics]:
-        (policy, values, *_), steps, rows = output, self.steps, self.step_rows or slice(self.rows)
-        log_probs = log_probs_of(policy, self.actions, values.numel(), values.device)[rows]
-        entropies, values = policy.entropy()[rows], values.reshape(-1)[rows]
-        advantages = values.new_tensor(self.advantages)
-        errors = [] if self.value_errors is None else [values.new_tensor(self.value_errors)]
-        loss = self.formula(log_probs, entropies, values, advantages, self.weights, *errors)
-        return loss, {
-            "loss": loss.item() / steps,
-            "entropy": sum(entropies.tolist()) / steps,
-            "mean_value": sum(values.tolist()) / steps,
-        }
+        (policy, values, *_), rows = output, self._step_rows()
+        log_probs = log_probs_of(policy, self.actions, values.numel(), values.device)
+        return self._of(log_probs[rows], policy.entropy()[rows], values.reshape(-1)[rows])
 
-    @np.errstate(all="ignore")  # An overflow shows in the gradient's norm.
     def gradient(self, tables: Tables) -> LossStatistics | None:
-        is_known = tables.heads in ((SOFTMAX, PLAIN), (GAUSSIAN, PLAIN)) and tables.widths[1] == 1
-        if not is_known or self.steps != self.rows:
+        if not tables.is_actor_critic:
             return None
-        (policy, values), steps = tables.values, self.steps
-        weights = float(self.weights.policy), float(self.weights.entropy), float(self.weights.value)
-        if tables.heads[0] == SOFTMAX:
-            taken = np.array([self.actions, self.advantages], np.float32)
-            entropy = actor_critic_gradient(policy, tables.widths[0], taken, weights, *tables.grads)
-        else:
-            actions = np.array(self.actions, np.float32).reshape(steps, tables.constants.shape[1])
-            known = actions, tables.constants, np.array(self.advantages, np.float32), weights
-            entropy = gaussian_gradient(policy, *known, *tables.grads)
-        if self.value_errors is not None:
-            tables.grads[1][:steps, 0] = np.multiply(self.value_errors, -self.weights.value)
-        statistics = {"entropy": entropy, "mean_value": sum(values[:steps, 0].tolist()) / steps}
-        if self.is_measured:
-            statistics["loss"] = self._loss_per_step(tables, entropy)
+        if self.formula is None:
+            errors = self.advantages if self.value_errors is None else self.value_errors
+            totals = self._fill(tables, np.array([self.advantages, errors], float), self.weights)
+            return self._statistics(*totals)
+        # Autograd need only go back as far as the formula's arguments.
+        known = np.vstack([tables.scores(self.actions), tables.values[1][: self.rows, 0]])
+        leaves = [torch.from_numpy(x).requires_grad_() for x in known[:, self._step_rows()]]
+        with torch.enable_grad():
+            loss, statistics = self._of(*leaves)
+        loss.backward()
+        grads = [np.zeros(self.steps) if x.grad is None else x.grad.numpy() for x in leaves]
+        self._fill(tables, np.array([grads[0], grads[2], grads[1]], float), LossWeights(-1, -1, -1))
         return statistics
 
-    def _loss_per_step(self, tables: Tables, entropy: float) -> float:
-        errors, weights = np.array(self.value_errors or self.advantages), self.weights
-        objective = np.dot(self.advantages, tables.log_probs(self.actions))
-        total = 0.5 * weights.value * (errors @ errors) - weights.policy * objective
-        return float(total / self.steps - weights.entropy * entropy)
+    def _step_rows(self) -> Any:
+        return slice(self.rows) if self.step_rows is None else np.asarray(self.step_rows)
+
+    def _of(
+        self, log_probs: Tensor, entropies: Tensor, values: Tensor
+    ) -> tuple[Tensor, LossStatistics]:
+        advantages = values.new_tensor(self.advantages)
+        errors = [] if self.value_errors is None else [values.new_tensor(self.value_errors)]
+        formula = self.formula or actor_critic_loss
+        loss = formula(log_probs, entropies, values, advantages, self.weights, *errors)
+        return loss, self._statistics(loss.item(), entropies.sum().item(), values.sum().item())
+
+    def _statistics(self, loss: float, entropy: float, value: float) -> LossStatistics:
+        steps = self.steps
+        return {"loss": loss / steps, "entropy": entropy / steps, "mean_value": value / steps}
+
+    def _fill(self, tables: Tables, factors: Any, weights: LossWeights) -> tuple[float, ...]:
+        rows = _EVERY_ROW if self.step_rows is None else np.array(self.step_rows, np.int64)
+        if len(rows) not in (0, self.steps):
+            raise ValueError(f"There are {self.steps} advantages for {len(rows)} steps.")
+        (table, values, *extras), (table_grads, value_grads, *_) = tables.values, tables.grads
+        if extras:
+            tables.clear_grads(2)
+        scales = float(weights.policy), float(weights.entropy), float(weights.value)
+        known: Any = tables.parts, tables.as_floats(self.actions), rows, factors, scales
+        return actor_critic_gradient(table, values, *known, table_grads, value_grads)
 
     @staticmethod
     def warm_up() -> None:
-        row, pair, weights = np.zeros((1, 1), np.float32), np.zeros((1, 2), np.float32), (0.0,) * 3
-        actor_critic_gradient(row, 1, np.zeros((2, 1), np.float32), weights, row, row)
-        gaussian_gradient(pair, row, np.ones((4, 1), np.float32), row[0], weights, pair, row)
+        ActorCriticLoss(np.zeros(1), [0], LossWeights(0, 0, 0)).gradient(warm_tables())
+
+
+def warm_tables() -> Tables:
+    """The smallest of an actor-critic. Making them compiles the kernels for acting."""
+    row, parts = np.zeros((1, 1), np.float32), np.array([[0, 0, 1.0, 0, 0, 0, 0, 0]])
+    tables = Tables((SOFTMAX, PLAIN), [1, 1], parts, [row] * 2, [row.copy()] * 2)
+    draw_actions(row, 0, parts, np.zeros((1, 1)), row.copy())
+    tables.scores(row)
+    return tables

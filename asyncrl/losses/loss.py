@@ -19,10 +19,12 @@ class Loss(abc.ABC):
         rows: The loss is on the first so many rows of the output. Later ones only bootstrap.
         steps: How many of those its statistics are over.
         is_measured: If False, the statistics may leave out what is costly to find.
+        runs_own_code: `gradient` calls a user's code, which may read the model's parameters.
     """
 
     rows: int
     is_measured = True
+    runs_own_code = False
 
     @property
     def steps(self) -> int:

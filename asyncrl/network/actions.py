@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.distributions import Categorical, Distribution, Independent, Normal
+from numpy.typing import NDArray
+from torch.distributions import Bernoulli, Categorical, Distribution, Independent, Normal
 
 from asyncrl.errors import MisfitError
-from asyncrl.kernels.actor_critic import choose_action
-from asyncrl.kernels.jit import Floats
+from asyncrl.kernels.policy import choose
 from asyncrl.masks import NEVER, Legal, best_legal, require_width
 from asyncrl.policies.hybrid import Product
 
@@ -36,15 +35,24 @@ def restrict(policy: Any, legal: Legal) -> Any:
 
 def draw_action(policy: Distribution, deterministic: bool, legal: Legal) -> Any:
     """From a policy for a batch of one."""
-    if isinstance(policy, Product):
-        pairs = zip(policy.parts, _masks_of_parts(policy, legal), strict=True)
-        return np.hstack([draw_action(x, deterministic, own) for x, own in pairs], dtype=np.float32)
-    action = policy.mode.detach() if deterministic else _sample(policy)
-    if legal is not None:  # Rounding or a NaN can pick an action that has no probability.
-        is_legal = np.take_along_axis(legal, action[0].numpy()[..., None], -1)[..., 0]
-        action = action if is_legal.all() else torch.as_tensor(legal.argmax(-1))[None]
-    action = action.nan_to_num() if action.is_floating_point() else action
-    return action.item() if action.ndim == 1 else action[0].numpy().copy()
+    if type(policy) is Categorical and policy.batch_shape == (1,) and not deterministic:
+        logits = policy.logits.detach().float().contiguous().numpy()
+        action = choose(logits, 0, 0, logits.shape[1], random.random())
+        return action if legal is None or legal[action] else int(legal.argmax())
+    actions = draw_actions(policy, deterministic, None if legal is None else legal[None])
+    return actions.item() if actions.ndim == 1 else actions[0]
+
+
+def draw_actions(policy: Any, deterministic: bool, legal: Legal) -> NDArray[Any]:
+    """One for each row. From the same seed, they are those that the compiled backend draws."""
+    if not isinstance(policy, Product):
+        return _draw(policy, deterministic, legal, None)
+    sizes = [part.event_shape.numel() for part in policy.parts]
+    shape = policy.batch_shape[0], sum(sizes)
+    noise = np.zeros(shape) if deterministic else np.random.standard_normal(shape)
+    noises = np.split(noise, np.cumsum(sizes[:-1]), axis=1)
+    each = zip(policy.parts, _masks_of_parts(policy, legal), noises, strict=True)
+    return np.column_stack([_draw(x, deterministic, *own) for x, *own in each]).astype(np.float32)
 
 
 def greedy_action(action_value: Any, legal: Legal = None) -> Any:
@@ -53,10 +61,6 @@ def greedy_action(action_value: Any, legal: Legal = None) -> Any:
         return best_legal(action_value.q_values[0].detach().numpy(), legal)
     (action,) = action_value.greedy_actions.numpy()
     return np.nan_to_num(action) if action.ndim else int(action)
-
-
-def normal_noise(shape: int | tuple[int, ...]) -> Floats:
-    return np.random.standard_normal(shape).astype(np.float32)
 
 
 def _masks_of_parts(policy: Product, legal: Legal) -> list[Legal]:
@@ -75,17 +79,33 @@ def _masks_of_parts(policy: Product, legal: Legal) -> list[Legal]:
     return masks
 
 
-def _sample(policy: Distribution) -> Tensor:
-    # The first two are quicker than torch's samplers, and draw as the compiled backend does.
-    if type(policy) is Independent and type(normal := policy.base_dist) is Normal:
-        noise = torch.from_numpy(normal_noise(normal.loc.shape))
-        return torch.addcmul(normal.loc.detach(), normal.scale.detach(), noise)
-    if type(policy) is Categorical and policy.batch_shape == (1,):
-        logits = policy.logits.detach().float().contiguous().numpy()
-        return torch.tensor([choose_action(logits, 0, logits.shape[1], random.random())])
-    try:
-        return policy.sample()
-    except RuntimeError:
-        if policy.entropy().isfinite().all():
-            raise
-        return policy.mode.detach()  # A NaN reached the policy, and this update will be dropped.
+def _draw(policy: Any, deterministic: bool, legal: Legal, noise: Any) -> NDArray[Any]:
+    actions = policy.mode.detach().numpy() if deterministic else _sample(policy, noise)
+    if legal is not None:  # Rounding or a NaN can pick an action that has no probability.
+        is_legal = np.take_along_axis(legal, actions[..., None], -1)[..., 0]
+        return np.where(is_legal, actions, legal.argmax(-1))
+    is_sound = actions.dtype.kind != "f" or np.isfinite(actions).all()
+    return actions.copy() if is_sound else np.nan_to_num(actions)
+
+
+@np.errstate(all="ignore")  # What is not finite shows in the gradient's norm.
+def _sample(policy: Any, noise: Any) -> NDArray[Any]:
+    """Our heads' distributions turn standard normal `noise` into actions, as the kernels do."""
+    base = policy.base_dist if type(policy) is Independent else policy
+    if type(base) not in (Normal, Categorical, Bernoulli):
+        try:
+            return policy.sample().numpy()
+        except RuntimeError:
+            if policy.entropy().isfinite().all():
+                raise
+            return policy.mode.detach().numpy()  # This update will be dropped.
+    shape = base.batch_shape
+    noise = np.random.standard_normal(shape) if noise is None else noise.reshape(shape)
+    if type(base) is Normal:
+        mean = base.loc.detach().numpy()
+        return (mean + base.scale.detach().numpy() * noise).astype(mean.dtype)
+    draws, probs = torch.special.ndtr(torch.from_numpy(noise)).numpy(), base.probs.detach().numpy()
+    if type(base) is Bernoulli:
+        return (draws < probs).astype(probs.dtype)
+    sums = probs.cumsum(-1)
+    return (sums[..., :-1] <= draws[..., None] * sums[..., -1:]).sum(-1)

@@ -10,27 +10,24 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from asyncrl.kernels import network as kernels
-from asyncrl.kernels.actor_critic import choose_action
 from asyncrl.kernels.atomic import increment
-from asyncrl.kernels.gaussian import gaussian_action
 from asyncrl.kernels.jit import Floats
 from asyncrl.kernels.linalg import new_matrix
 from asyncrl.kernels.optimizer import Rule, step_matrix
+from asyncrl.kernels.policy import MODE, choose
 from asyncrl.losses.loss import Loss, LossStatistics
-from asyncrl.losses.outputs import GAUSSIAN, PLAIN, SOFTMAX, Outputs
-from asyncrl.masks import NEVER, Legal, best_legal, require_width
+from asyncrl.losses.outputs import PLAIN, SOFTMAX, Outputs
+from asyncrl.masks import Legal, best_legal, stacked
 from asyncrl.memory.flat import CannotMoveError, Moves, pack
 from asyncrl.network import rules
-from asyncrl.network.actions import normal_noise
+from asyncrl.network.actions import restrict
 from asyncrl.network.compiled_model import BEGAN_OTHERWISE, CompiledModel
 from asyncrl.network.gradient_sum import GradientSum
+from asyncrl.network.heads import CompiledHead
 from asyncrl.network.inputs import as_action_value, features_of, unbatch
 from asyncrl.network.network import Network, Setup
 from asyncrl.network.plan import NotCompilableError, Plan
 from asyncrl.utils.batch import batch_states
-
-_MODE = -1.0  # The draw that makes `choose_action` take the likeliest action.
 
 
 class CompiledNetwork(Network):
@@ -48,6 +45,13 @@ class CompiledNetwork(Network):
         self._model = CompiledModel(plan, setup.rows, moves, setup.in_place)
         self._phi, self._tables = setup.phi, self._model.tables
         self._head, self._width = next(iter(self._tables.heads), None), self._tables.widths[0]
+        self._tables.apply_heads = self._apply_heads
+        self._policy: CompiledHead | None = None
+        if (parts := self._tables.parts) is not None:
+            self._policy = CompiledHead(plan.outputs[0].head, self._width, parts)
+        self._masks: dict[int, NDArray[np.bool_]] = {}  # By row, for a head that torch applies.
+        self._first = 0  # The first row of the last step, or batch of steps.
+        self._own_grads: dict[torch.Tensor, torch.Tensor] = {}  # Left on the parameters by a loss.
         self._played: tuple[int, int] | None = None  # The weights that `play` has read.
         if (optimizer := setup.optimizer) is not None:
             averages = zip(*(rules.moving_averages(optimizer, p) for p in plan.slots), strict=True)
@@ -59,38 +63,48 @@ class CompiledNetwork(Network):
 
     def begin(self, memory: Any = None) -> None:
         self._model.begin(memory)
+        self._masks = {}
+        if self._policy:
+            self._policy.refresh()
 
     def memory(self) -> Any:
         return self._model.memory()
 
     def step(self, obs: Any, legal: Legal = None, for_update: bool = True) -> None:
+        self._first, self._legal = self._model.steps, legal
         self._model.forward(self._phi(obs))
-        self._legal = legal
         if legal is not None:
-            self._mask(self._model.steps - 1, legal)
+            self._mask(self._first, legal[None])
+
+    def step_batch(self, inputs: Any, legal: Legal = None, for_update: bool = True) -> None:
+        self._first, self._legal = self._model.steps, legal
+        self._model.append(inputs)
+        if legal is not None:
+            self._mask(self._first, legal)
 
     def unroll(self, observations: Sequence[Any], legal: Legal = None) -> None:
         for obs in observations[self._model.steps :]:
             self._model.forward(self._phi(obs))
         if legal is not None:
-            self._mask(slice(len(observations)), legal[: len(observations)])
+            self._mask(0, legal[: len(observations)])
 
     def play(self, obs: Any, legal: Legal = None, version: int = 0) -> None:
         model = self._model
         if (now := (version, model.edits())) != self._played or model.steps == model.capacity:
             self._played = now
-            model.begin(model.memory())
+            self.begin(model.memory())
         self.step(obs, legal)
 
     def prepare(self, states: Any) -> Any:
         features = features_of(phi := self._phi, states)
         return np.array([phi(obs) for obs in unbatch(states)]) if features is None else features
 
-    def forward(self, inputs: Any) -> None:
-        self._model.forward_batch(inputs)
+    def forward(self, inputs: Any, legal: Legal = None) -> None:
+        self.begin()
+        self.step_batch(inputs, legal)
 
     def predict(self, inputs: Any) -> Outputs:
-        self._model.forward_batch(inputs)
+        self.forward(inputs)
         return self.outputs()
 
     def outputs(self) -> Outputs:
@@ -101,20 +115,22 @@ class CompiledNetwork(Network):
         return Outputs(lambda: tensors)
 
     def last_output(self) -> Any:
-        return self._apply_heads(self._copies(self._model.steps - 1, self._model.steps))
+        return self._apply_heads(self._copies(self._first, self._model.steps), self._first)
 
     def sample(self, deterministic: bool = False) -> Any:
-        table, t, legal = self._tables.values[0], self._model.steps - 1, self._legal
         if self._head == SOFTMAX:
-            action = choose_action(
-                table, t, self._width, _MODE if deterministic else random.random()
-            )
-            return action if legal is None or legal[action] else best_legal(self._last_row(), legal)
-        if self._head == GAUSSIAN:
-            size = self._width // 2
-            noise = np.zeros(size, np.float32) if deterministic else normal_noise(size)
-            return gaussian_action(table, t, noise, self._tables.constants)
+            draw = MODE if deterministic else random.random()
+            return choose(self._tables.values[0], self._first, 0, self._width, draw)
+        if self._policy:
+            return self.sample_batch(deterministic)[0]
         return super().sample(deterministic)
+
+    def sample_batch(self, deterministic: bool = False) -> NDArray[Any]:
+        if self._policy is None:
+            return super().sample_batch(deterministic)
+        rows, noise = self._model.steps - self._first, np.random.standard_normal
+        table = self._tables.values[0]
+        return self._policy.draw(table, self._first, rows, None if deterministic else noise)
 
     def policy_parameters(self) -> Floats:
         return self._last_row().copy() if self._head == SOFTMAX else super().policy_parameters()
@@ -127,15 +143,13 @@ class CompiledNetwork(Network):
             return best_legal(self._last_row(), legal)
         return super().greedy_action(legal)
 
-    def values(self) -> list[float]:
+    def values(self) -> Floats:
         if self._head is not None and self._tables.widths[1] == 1:
-            return self._tables.values[1][: self._model.steps, 0].tolist()
+            return self._tables.values[1][: self._model.steps, 0].copy()
         return super().values()
 
     def log_probs(self, actions: NDArray[Any]) -> Floats:
-        if self._head in (SOFTMAX, GAUSSIAN):
-            return self._tables.log_probs(actions)
-        return super().log_probs(actions)
+        return self._tables.scores(actions)[0] if self._policy else super().log_probs(actions)
 
     @property
     def version(self) -> int:
@@ -150,11 +164,11 @@ class CompiledNetwork(Network):
     def follow(self, leader: Self, keep: float) -> None:
         self._model.follow(leader._model, keep)
 
-    def _mask(self, rows: int | slice, legal: NDArray[np.bool_]) -> None:
-        """Masks the recorded logits, so that the gradient too is that of the masked policy."""
-        if self._head == SOFTMAX:
-            require_width(legal, [self._width])
-            self._tables.values[0][rows, : self._width][~legal] = NEVER
+    def _mask(self, first: int, legal: NDArray[np.bool_]) -> None:
+        if self._policy:
+            self._policy.mask(self._tables.values[0], first, legal)
+        else:
+            self._masks.update(enumerate(legal.copy(), first))
 
     def _last_row(self) -> Floats:
         return self._tables.values[0][self._model.steps - 1, : self._width]
@@ -163,38 +177,50 @@ class CompiledNetwork(Network):
         pairs = zip(self._tables.values, self._tables.widths, strict=True)
         return [table[start:stop, :width].copy() for table, width in pairs]
 
-    def _apply_heads(self, arrays: Sequence[Any]) -> Any:
-        return as_action_value(self._model.plan.apply_heads([*map(torch.as_tensor, arrays)]))
+    def _apply_heads(self, arrays: Sequence[Any], first: int = 0) -> Any:
+        output = as_action_value(self._model.plan.apply_heads([*map(torch.as_tensor, arrays)]))
+        if not self._masks:
+            return output
+        legal = stacked([self._masks.get(first + t) for t in range(len(arrays[0]))])
+        return restrict(output[0], legal), *output[1:]
 
     def _differentiate(self, loss: Loss) -> LossStatistics:
-        if (statistics := loss.gradient(self._tables)) is not None:
+        tables, parameters = self._tables, self._model.plan.slots
+        tables.rows, self._own_grads = self._model.steps, {}
+        if not loss.runs_own_code and (statistics := loss.gradient(tables)) is not None:
             return statistics
-        leaves = [torch.from_numpy(x).requires_grad_() for x in self._copies(0, self._model.steps)]
-        with torch.enable_grad():
-            total, statistics = loss(self._apply_heads(leaves))
-        grads = torch.autograd.grad(total, leaves, materialize_grads=True)
-        for table, grad in zip(self._tables.grads, grads, strict=True):
-            table[:] = 0
-            table[: len(grad), : grad.shape[1]] = grad.numpy()
+        for parameter in parameters:
+            parameter.grad = None
+        if not loss.runs_own_code or (statistics := loss.gradient(tables)) is None:
+            tables.clear_grads()
+            statistics = tables.add_autograd(loss)
+        for parameter in parameters:
+            if parameter.grad is not None:
+                self._own_grads[parameter], parameter.grad = parameter.grad, None
         return statistics
 
     def _backward(self, rows: int, accumulate: bool) -> float:
         norm = self._model.backward(rows)
-        if not (accumulate or self._accumulated):
+        self._is_in_total = bool(accumulate or self._accumulated or self._own_grads)
+        if not self._is_in_total:
             return norm
         if not self._accumulated:
             self._total[:] = 0
-        kernels.add_gradient(self._model.layers, rows, self._total)
+        self._model.add_gradient(rows, self._total)
+        for parameter, grad in self._own_grads.items():
+            offset, strides = self._model.plan.slots[parameter]
+            torch.from_numpy(self._total).as_strided(parameter.shape, strides, offset).add_(grad)
         with np.errstate(over="ignore"):
-            return norm if accumulate else float(np.linalg.norm(self._total))
+            is_known = accumulate and not self._own_grads
+            return norm if is_known else float(np.linalg.norm(self._total))
 
     def _descend(self, rows: int, norm: float, max_grad_norm: float | None, l2: float) -> None:
         model = self._model
-        if self.gradient_sum and self._accumulated:
+        if self.gradient_sum and self._is_in_total:
             self.gradient_sum.own += torch.from_numpy(self._total)
         elif self.gradient_sum:
-            kernels.add_gradient(model.layers, rows, self.gradient_sum.own.numpy())
-        elif self._accumulated:
+            model.add_gradient(rows, self.gradient_sum.own.numpy())
+        elif self._is_in_total:
             self._step_by(self._total, self._next_rule(norm, max_grad_norm, l2))
         else:
             model.descend(
@@ -202,7 +228,7 @@ class CompiledNetwork(Network):
             )
 
     def _inputs_are_finite(self) -> bool:
-        return kernels.observations_are_finite(self._model.layers, self._model.steps)
+        return self._model.inputs_are_finite()
 
     @functools.cached_property
     def _total(self) -> Floats:

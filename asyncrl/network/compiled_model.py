@@ -13,21 +13,11 @@ from asyncrl.kernels.jit import Floats
 from asyncrl.kernels.layer import LSTM
 from asyncrl.kernels.linalg import new_matrix
 from asyncrl.kernels.optimizer import Rule, follow
-from asyncrl.losses.outputs import GAUSSIAN, PLAIN, SOFTMAX, Tables
 from asyncrl.memory.flat import CannotMoveError, Moves, place
+from asyncrl.network.heads import empty_tables
 from asyncrl.network.plan import LayerPlan, NotCompilableError, Plan
-from asyncrl.policies import (
-    BoundedGaussianHead,
-    GaussianHeadWithDiagonalCovariance,
-    SoftmaxCategoricalHead,
-)
 
 BEGAN_OTHERWISE = "the run began with other parts, or on torch"
-_HEADS = {
-    SoftmaxCategoricalHead: SOFTMAX,
-    BoundedGaussianHead: GAUSSIAN,
-    GaussianHeadWithDiagonalCovariance: GAUSSIAN,
-}
 _Shape = tuple[int, int, int]
 Memory = list[tuple[Floats, Floats]] | None  # Each LSTM's hidden and cell state; None is zeros.
 
@@ -53,7 +43,8 @@ class CompiledModel:
         self, plan: Plan, capacity: int, moves: Moves = Moves.TO_SHARED, in_place: bool = False
     ) -> None:
         self.plan, self.capacity, self.steps = plan, capacity, 0
-        self.tables = _empty_tables(plan)
+        widths = [plan.layer(output).channels for output in plan.outputs]
+        self.tables = empty_tables([x.head for x in plan.outputs], widths, plan.has_torch_heads)
         buffers = list(plan.normalization.buffers()) if plan.normalization else []
         self._tensors, self._buffers = [*plan.slots, *buffers], buffers
         self.shared = self.place(list(plan.slots), moves)
@@ -220,19 +211,6 @@ def entry_point(kernel: Any, *example: Any) -> Any:
     Numba's own look-up of a record's type takes as long as a small network's whole pass.
     """
     return kernel.compile(tuple(map(numba.typeof, example)))
-
-
-def _empty_tables(plan: Plan) -> Tables:
-    widths = [plan.layer(output).channels for output in plan.outputs]
-    heads = tuple(_HEADS.get(type(output.head), PLAIN) for output in plan.outputs)
-    constants, head = np.zeros((4, 0), np.float32), plan.outputs[0].head
-    if heads[0] == GAUSSIAN:
-        if type(head) is not BoundedGaussianHead:
-            head = BoundedGaussianHead([-np.inf] * (widths[0] // 2), np.inf, min_variance=0)
-        constants = head.constants.numpy().copy()
-        if widths[0] != 2 * constants.shape[1]:
-            raise NotCompilableError("the Gaussian head does not fit its input")
-    return Tables(() if plan.has_torch_heads else heads, widths, constants)
 
 
 def _as_input(features: Any) -> NDArray[Any]:

@@ -79,13 +79,19 @@ class LocalWeights:
         self._local_is_fresh, self._version = False, version
         self._buffers = {shared: shared.clone() for shared in self._buffers}
 
+    def clear_shared_grads(self) -> None:
+        """Before a loss runs. If it holds a shared parameter, it leaves a gradient there."""
+        for shared in self._local:
+            shared.grad = None
+
     def take_gradient(self, earlier: dict[Tensor, Tensor]) -> tuple[dict[Tensor, Tensor], float]:
         """By shared parameter, with `earlier` added. Its norm is NaN if a buffer is not finite."""
         grads = dict(earlier)
         for shared, local in self._local.items():
-            if local.grad is not None:
-                grad, local.grad = local.grad.to_dense().contiguous(), None
-                grads[shared] = grads[shared] + grad if shared in grads else grad
+            for holder in (local, shared):
+                if holder.grad is not None:
+                    grad, holder.grad = holder.grad.to_dense().contiguous(), None
+                    grads[shared] = grads[shared] + grad if shared in grads else grad
         return grads, _norm(grads) if all_finite(self._buffers) else math.nan
 
     def descend(self, grads: dict[Tensor, Tensor], scale: float, l2: float) -> None:

@@ -15,7 +15,7 @@ from asyncrl.losses.outputs import Outputs, log_probs_of, parameters_of
 from asyncrl.masks import Legal
 from asyncrl.memory.flat import Moves
 from asyncrl.network import rules
-from asyncrl.network.actions import draw_action, greedy_action
+from asyncrl.network.actions import draw_action, draw_actions, greedy_action
 from asyncrl.network.gradient_sum import GradientSum
 from asyncrl.network.inputs import CPU
 
@@ -53,7 +53,8 @@ class Network(abc.ABC):
     """One process's use of a model: run it, read its outputs, and update it by a `Loss`.
 
     Running it makes a record, with a row of outputs for each observation. A record is a
-    sequence (`begin`, and then `step`, `unroll` or `play`), or a batch from replay (`forward`).
+    sequence (`begin`, and then `step`, `unroll` or `play`), the steps of several envs
+    (`begin`, and then `step_batch`), or one batch (`forward`).
     A mask of `legal` actions limits the policy, which is the model's first output.
 
     Attributes:
@@ -65,7 +66,7 @@ class Network(abc.ABC):
     name: str
     gradient_sum: GradientSum | None = None
     joins_rollouts = False
-    _legal: Legal = None  # Of the last step.
+    _legal: Legal = None  # Of the last step, or batch of steps.
 
     def __init__(self, setup: Setup, moves: Moves) -> None:
         self._setup = setup
@@ -86,6 +87,13 @@ class Network(abc.ABC):
         """Add one observation. Unless `for_update`, `unroll` must come before an update."""
 
     @abc.abstractmethod
+    def step_batch(self, inputs: Any, legal: Legal = None, for_update: bool = True) -> None:
+        """Add a row for each of the `inputs` from `prepare`. Not for a recurrent model.
+
+        Unless `for_update`, no update of this record may follow.
+        """
+
+    @abc.abstractmethod
     def unroll(self, observations: Sequence[Any], legal: Legal = None) -> None:
         """Record a whole sequence. Any steps since `begin` must be its first observations."""
 
@@ -95,11 +103,11 @@ class Network(abc.ABC):
 
     @abc.abstractmethod
     def prepare(self, states: Any) -> Any:
-        """Turn a batch from replay into inputs for any network of this backend."""
+        """Turn a batch of observations into inputs for any network of this backend."""
 
     @abc.abstractmethod
-    def forward(self, inputs: Any) -> None:
-        """Record a batch of `rows` inputs, on the latest weights."""
+    def forward(self, inputs: Any, legal: Legal = None) -> None:
+        """Record a batch of inputs, on the latest weights."""
 
     @abc.abstractmethod
     def predict(self, inputs: Any) -> Outputs:
@@ -113,11 +121,15 @@ class Network(abc.ABC):
 
     @abc.abstractmethod
     def last_output(self) -> Any:
-        """What the model returned for the last step, as a batch of one."""
+        """What the model returned for the last step, as a batch of one, or for the last batch."""
 
     def sample(self, deterministic: bool = False) -> Any:
         """An action of the last step's policy."""
         return draw_action(self.last_output()[0], deterministic, self._legal)
+
+    def sample_batch(self, deterministic: bool = False) -> NDArray[Any]:
+        """An action for each row of the last `step_batch`."""
+        return draw_actions(self.last_output()[0], deterministic, self._legal)
 
     def policy_parameters(self) -> Floats:
         """The last step's logits, or its means and deviations."""
@@ -131,9 +143,9 @@ class Network(abc.ABC):
         """The last step's action of the highest value."""
         return greedy_action(self.last_output(), legal)
 
-    def values(self) -> list[float]:
+    def values(self) -> Floats:
         """Of each row's state. They are an actor-critic's second output."""
-        return self.outputs().tensors()[1].reshape(-1).tolist()
+        return self.outputs().tensors()[1].detach().reshape(-1).float().cpu().numpy()
 
     @torch.no_grad()
     def log_probs(self, actions: NDArray[Any]) -> Floats:

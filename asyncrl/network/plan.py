@@ -6,20 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
 
 from asyncrl import q_functions
 from asyncrl.kernels.layer import CONV, DENSE, IDENTITY, LSTM, RELU, TANH
 from asyncrl.kernels.simd import LANES
 from asyncrl.memory.flat import Slot
+from asyncrl.network.heads import is_policy_head
 from asyncrl.network.watch import find_customisation
 from asyncrl.nn import Branched, InputNormalization, RecurrentSequential, RunningNormalization
-from asyncrl.policies import (
-    ACERDiscreteActionHead,
-    BoundedGaussianHead,
-    GaussianHeadWithDiagonalCovariance,
-    SoftmaxCategoricalHead,
-)
+from asyncrl.policies import ACERDiscreteActionHead
 from asyncrl.q_functions import DiscreteActionValueHead
 from asyncrl.q_functions.fully_connected import FullyConnected, as_module
 
@@ -161,12 +156,7 @@ class Plan:
             raise NotCompilableError(f"{kind.__name__} follows the head")
         if kind is nn.Identity:
             return value
-        is_gaussian = kind is GaussianHeadWithDiagonalCovariance and module.var_func is softplus
-        if is_gaussian or kind in (
-            SoftmaxCategoricalHead,
-            BoundedGaussianHead,
-            DiscreteActionValueHead,
-        ):
+        if is_policy_head(module) or kind is DiscreteActionValueHead:
             return value._replace(head=module)
         if type(module) is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
             return value._replace(flat=True)

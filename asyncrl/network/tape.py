@@ -38,7 +38,7 @@ class Tape:
         self._steps = []
 
     def record(self, batch: Tensor) -> Any:
-        """Run the model on a batch of one, and keep the output of each costly layer."""
+        """Run the model on a batch, and keep the output of each costly layer."""
         outputs: list[Tensor] = []
 
         def compute(layer: Any, x: Tensor) -> Tensor:
@@ -49,9 +49,9 @@ class Tape:
         self._steps.append(outputs)
         return _run(self._model, batch, compute)
 
-    def replay(self, batch: Tensor) -> Any:
-        """The model's output, with a graph, for the first recorded observations as one batch."""
-        outputs = deque(zip(*self._steps[: len(batch)], strict=True))
+    def replay(self, batch: Tensor, calls: int) -> Any:
+        """The model's output, with a graph, for the first recorded batches as one."""
+        outputs = deque(zip(*self._steps[:calls], strict=True))
 
         def recall(layer: Any, x: Tensor) -> Tensor:
             return _Recalled.apply(x, layer.weight, layer.bias, layer, outputs.popleft())

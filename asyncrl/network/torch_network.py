@@ -1,15 +1,18 @@
 """The torch backend: any module, with its own forward and autograd."""
 
+import bisect
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from asyncrl.losses.loss import Loss, LossStatistics
 from asyncrl.losses.outputs import Outputs
-from asyncrl.masks import Legal, stacked
+from asyncrl.masks import Legal
 from asyncrl.memory.flat import Moves
 from asyncrl.network import rules
 from asyncrl.network.actions import restrict
@@ -27,6 +30,7 @@ from asyncrl.network.network import Network, Setup
 from asyncrl.network.tape import Tape, is_pure
 from asyncrl.q_functions import DiscreteActionValue
 from asyncrl.storage.saved_agent import all_finite
+from asyncrl.trees import leaves, map_leaves
 
 
 class TorchNetwork(Network):
@@ -45,10 +49,11 @@ class TorchNetwork(Network):
         self._model, self.joins_rollouts = setup.model, not setup.recurrent
         self._memory: Any = None
         self._first_memory: Any = None
-        # For each step or, after a pass over many rows, for that pass.
+        # For each step or batch of steps or, after a pass over many rows, for that pass.
         self._inputs: list[Any] = []
         self._outputs: list[Any] = []
-        self._masks: list[Legal] = []  # Only for steps.
+        self._masks: list[Legal] = []  # Only for steps, as are their numbers of rows.
+        self._sizes: list[int] = []
         if setup.optimizer is not None:
             self._make_trainable()
 
@@ -58,25 +63,36 @@ class TorchNetwork(Network):
         if self._tape:
             self._tape.clear()
         self._memory = self._first_memory = memory
-        self._inputs, self._outputs, self._masks = [], [], []
+        self._inputs, self._outputs, self._masks, self._sizes = [], [], [], []
 
     def memory(self) -> Any:
         return _detached(self._memory)
 
     def step(self, obs: Any, legal: Legal = None, for_update: bool = True) -> None:
-        batch, tape = self._batch([obs]), self._tape if for_update else None
+        self._add(self._batch([obs]), 1, None if legal is None else legal[None], for_update)
+        self._legal = legal
+
+    def step_batch(self, inputs: Inputs, legal: Legal = None, for_update: bool = True) -> None:
+        batch = inputs.tensors
+        if for_update:  # The caller may fill its arrays again.
+            batch = map_leaves(torch.clone, batch)
+        self._legal = None if legal is None else legal.copy()
+        self._add(batch, len(leaves(batch)[0]), self._legal, for_update)
+
+    def _add(self, batch: Any, rows: int, legal: Legal, for_update: bool) -> None:
+        tape = self._tape if for_update else None
         with torch.set_grad_enabled(for_update and not tape), self._own_weights():
             output = tape.record(batch) if tape else self._run(batch, 1)
             self._outputs.append(_restricted(output, legal))
         self._inputs.append(batch)
         self._masks.append(legal)
-        self._legal = legal
+        self._sizes.append(rows)
 
     def unroll(self, observations: Sequence[Any], legal: Legal = None) -> None:
         batch, rows, self._memory = self._batch(observations), len(observations), self._first_memory
         with torch.set_grad_enabled(self._setup.optimizer is not None), self._own_weights():
             output = _restricted(self._run(batch, rows), None if legal is None else legal[:rows])
-        self._inputs, self._outputs, self._masks = [batch], [output], []
+        self._inputs, self._outputs, self._masks, self._sizes = [batch], [output], [], []
 
     @torch.no_grad()
     def play(self, obs: Any, legal: Legal = None, version: int = 0) -> None:
@@ -89,10 +105,11 @@ class TorchNetwork(Network):
     def prepare(self, states: Any) -> Inputs:
         return make_inputs(self._setup, states, self._setup.device)
 
-    def forward(self, inputs: Inputs) -> None:
+    def forward(self, inputs: Inputs, legal: Legal = None) -> None:
         self.begin()
         with torch.enable_grad(), self._own_weights():
-            self._inputs, self._outputs = [inputs.tensors], [inputs.run(self._model)]
+            output = _restricted(inputs.run(self._model), legal)
+        self._inputs, self._outputs = [inputs.tensors], [output]
 
     @torch.no_grad()
     def predict(self, inputs: Inputs) -> Outputs:
@@ -101,7 +118,7 @@ class TorchNetwork(Network):
         return Outputs(lambda: output)
 
     def outputs(self) -> Outputs:
-        output = _joined(self._outputs) if self._masks else self._outputs[0]
+        output = _joined(self._outputs, self._sizes) if self._masks else self._outputs[0]
         return Outputs(lambda: output)
 
     def last_output(self) -> Any:
@@ -130,6 +147,8 @@ class TorchNetwork(Network):
 
     @torch.enable_grad()
     def _differentiate(self, loss: Loss) -> LossStatistics:
+        if self._weights:
+            self._weights.clear_shared_grads()
         with self._own_weights():  # A loss may use the parameters too.
             total, statistics = loss(self._with_graph(loss.rows))
         total.backward()
@@ -138,10 +157,11 @@ class TorchNetwork(Network):
     def _with_graph(self, rows: int) -> Any:
         if not self._masks:
             return self._outputs[0]
+        calls = bisect.bisect_left([*itertools.accumulate(self._sizes)], rows) + 1
         if not self._tape:
-            return _joined(self._outputs[:rows])
-        output = self._tape.replay(torch.cat(self._inputs[:rows]))
-        return _restricted(output, stacked(self._masks[:rows]))
+            return _joined(self._outputs[:calls], self._sizes[:calls])
+        output = self._tape.replay(torch.cat(self._inputs[:calls]), calls)
+        return _restricted(output, _joined_masks(self._masks[:calls], self._sizes[:calls]))
 
     def _backward(self, rows: int, accumulate: bool) -> float:
         grads, norm = self._take_gradient(self._grads if self._accumulated else {})
@@ -180,29 +200,37 @@ class TorchNetwork(Network):
 class _Policies:
     """Each step's own distribution, used as one with a row for each."""
 
-    def __init__(self, policies: Sequence[Any]) -> None:
-        self._policies = policies
+    def __init__(self, policies: Sequence[Any], sizes: list[int]) -> None:
+        self._policies, self._sizes = policies, sizes
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        pairs = zip(self._policies, actions.split(1), strict=True)
+        pairs = zip(self._policies, actions.split(self._sizes), strict=True)
         return torch.cat([policy.log_prob(action) for policy, action in pairs])
 
     def entropy(self) -> Tensor:
         return torch.cat([policy.entropy() for policy in self._policies])
 
 
-def _joined(outputs: Sequence[Any]) -> Any:
-    """The outputs of single steps, as those of one batch."""
+def _joined(outputs: Sequence[Any], sizes: list[int]) -> Any:
+    """The outputs of steps, which have so many rows each, as those of one batch."""
     first = outputs[0]
     if isinstance(first, tuple | list):
-        return tuple(map(_joined, zip(*outputs, strict=True)))
+        return tuple(_joined(x, sizes) for x in zip(*outputs, strict=True))
     if isinstance(first, dict):
-        return {key: _joined([x[key] for x in outputs]) for key in first}
+        return {key: _joined([x[key] for x in outputs], sizes) for key in first}
     if isinstance(first, Tensor):
         return torch.cat(outputs) if first.ndim else torch.stack(outputs)  # type: ignore[arg-type]
     if hasattr(first, "q_values"):
         return DiscreteActionValue(torch.cat([x.q_values for x in outputs]))
-    return _Policies(outputs)
+    return _Policies(outputs, sizes)
+
+
+def _joined_masks(masks: list[Legal], sizes: list[int]) -> Legal:
+    given = next((mask for mask in masks if mask is not None), None)
+    if given is None:
+        return None
+    pairs = zip(masks, sizes, strict=True)
+    return np.vstack([np.ones((n, *given.shape[1:]), bool) if x is None else x for x, n in pairs])
 
 
 def _restricted(output: Any, legal: Legal) -> Any:

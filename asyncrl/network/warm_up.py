@@ -5,10 +5,9 @@ import torch
 from torch import nn
 
 from asyncrl.kernels import network as kernels
-from asyncrl.kernels.actor_critic import choose_action
 from asyncrl.kernels.atomic import increment
-from asyncrl.kernels.gaussian import gaussian_action
 from asyncrl.kernels.optimizer import step_matrix
+from asyncrl.kernels.policy import choose
 from asyncrl.network import rules
 from asyncrl.network.compiled_model import CompiledModel
 from asyncrl.network.plan import Plan
@@ -21,10 +20,9 @@ def warm_up(is_compiled: bool, batched: bool, synchronous: bool) -> None:
     optimizer, row = SharedAdam(layer.parameters()), np.zeros((1, 1), np.float32)
     rule = rules.make_rule(optimizer, optimizer.param_groups[0], increment(np.zeros(1, int)), 1.0)
     step_matrix(rule, row, row, row, row, row)
-    choose_action(row, 0, 1, 0.5)
+    choose(row, 0, 0, 1, 0.5)
     if not is_compiled:
         return
-    gaussian_action(np.zeros((1, 2), np.float32), 0, row[0], np.ones((4, 1), np.float32))
     model = CompiledModel(Plan(layer), 1)
     for dtype in (np.uint8, np.float32):
         if batched:

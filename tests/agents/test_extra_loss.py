@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from toys import Cue, acer_head, heads
+from toys import Cue, acer_head, heads, weights
 
 from asyncrl import Learner, agents, presets
 from asyncrl.cli.main import main
+from asyncrl.losses.extra import RolloutTensors
 from asyncrl.nn import Branched, RecurrentSequential
+from asyncrl.optimizers import SharedRMSpropEpsInsideSqrt
 
 
 class Heads(nn.Module):
@@ -148,3 +150,53 @@ def test_a_misfit_is_refused_before_a_folder_is_made(tmp_path, head, extra_loss,
     with pytest.raises(ValueError, match=message):
         Learner(kind, Cue(), model=model, outdir=tmp_path / "run").learn(10)
     assert not (tmp_path / "run").exists()
+
+
+def reads_weights(agent, rollout):
+    return sum(p.square().sum() for p in agent.model.parameters())
+
+
+def reads_a_kept_weight(agent, rollout):
+    return agent.kept.square().sum()
+
+
+def calls_the_model(agent, rollout):
+    policy, values, _ = agent.model(rollout.observations + 1)
+    return policy.logits[:, 0].sum() + values.square().sum()
+
+
+def calls_another_module(agent, rollout):
+    return agent.other(rollout.extras[0]).square().sum()
+
+
+@pytest.mark.parametrize("way", ["loss", "extra_loss", "batch of extra_loss"])
+@pytest.mark.parametrize(
+    "own", [reads_weights, reads_a_kept_weight, calls_the_model, calls_another_module]
+)
+def test_an_own_loss_keeps_the_kernels_and_all_of_its_gradient(own, way):
+    class Agent(agents.IMPALA if way.startswith("batch") else agents.A3C):
+        def loss(self, log_probs, *others):
+            fake = RolloutTensors(torch.ones(3, 2), None, None, (log_probs[:, None],))
+            return super().loss(log_probs, *others) + own(self, fake)
+
+        def extra_loss(self, rollout):
+            return own(self, rollout)
+
+    delattr(Agent, "extra_loss" if way == "loss" else "loss")
+    options, found = {"batch_size": 3} if way.startswith("batch") else {}, []
+    for backend, keeps_weight in [("compiled", True), ("torch", True), ("torch", False)]:
+        torch.manual_seed(0)
+        model, other = make(kind="plain"), nn.Linear(1, 1)
+        optimizer = SharedRMSpropEpsInsideSqrt(model.parameters(), lr=0.1, eps=10)
+        agent = Agent(model, optimizer, 9, 0.9, max_grad_norm=3, backend=backend, **options)
+        agent.kept, agent.other = model[0].weight, other
+        if not keeps_weight:  # The reference finds that weight in the model.
+            del agent.kept
+            Agent.kept = property(lambda self: self.model[0].weight)
+        model[0].weight.grad = torch.ones(8, 2)  # Left by something earlier.
+        random.seed(0)
+        play(agent, THREE)
+        found.append((weights(agent), other.weight.grad))
+    torch.testing.assert_close(found[0], found[2])
+    torch.testing.assert_close(found[1], found[2])
+    assert (found[0][1] is not None) == (own is calls_another_module)

@@ -1,4 +1,4 @@
-"""Each loss's closed-form gradient, against autograd on its torch definition."""
+"""The closed-form gradients of ACER's and the Q-learners' losses, against autograd."""
 
 import math
 
@@ -10,9 +10,8 @@ from toys import weights
 
 from asyncrl import policies
 from asyncrl.losses.acer import AcerLoss, AcerSettings
-from asyncrl.losses.actor_critic import ActorCriticLoss, LossWeights
 from asyncrl.losses.loss import Loss
-from asyncrl.losses.outputs import GAUSSIAN, PLAIN, SOFTMAX, Outputs, Tables
+from asyncrl.losses.outputs import PLAIN, SOFTMAX, Outputs, Tables
 from asyncrl.losses.td import Batch, Margin, TdLoss
 from asyncrl.masks import NEVER
 from asyncrl.memory.flat import Moves
@@ -25,7 +24,6 @@ from asyncrl.q_functions import DiscreteActionValue
 from asyncrl.utils.batch import batch_states, identity
 
 STEPS, ACTIONS, PADDED = 6, 4, 16
-GAUSSIAN_HEAD = policies.BoundedGaussianHead([-1, -np.inf], [3, np.inf], 0.1)
 
 
 def floats(rng, *shape):
@@ -46,23 +44,6 @@ def masked_logits(rng, legal):
 def legal_actions(rng, legal):
     choices = np.ones((STEPS, ACTIONS)) if legal is None else legal[:STEPS]
     return np.array([rng.choice(np.flatnonzero(row)) for row in choices])
-
-
-def actor_critic(rng, head, heads, policy, actions):
-    errors = floats(rng, STEPS).tolist() if rng.random() < 0.5 else None
-    loss = ActorCriticLoss(actions, floats(rng, STEPS).tolist(), LossWeights(0.7, 0.3, 0.4), errors)
-    return loss, heads, [policy, floats(rng, STEPS + 1, 1)], lambda x, value: (head(x), value)
-
-
-def softmax_actor_critic(rng):
-    head, legal = policies.SoftmaxCategoricalHead(), random_mask(rng, STEPS + 1)
-    known = masked_logits(rng, legal), legal_actions(rng, legal)
-    return actor_critic(rng, head, (SOFTMAX, PLAIN), *known)
-
-
-def gaussian_actor_critic(rng):
-    known = floats(rng, STEPS + 1, 4), floats(rng, STEPS, 2)
-    return actor_critic(rng, GAUSSIAN_HEAD, (GAUSSIAN, PLAIN), *known)
 
 
 def acer(rng):
@@ -98,9 +79,7 @@ def temporal_difference(rng):
 
 
 @pytest.mark.parametrize("seed", range(16))
-@pytest.mark.parametrize(
-    "make", [softmax_actor_critic, gaussian_actor_critic, acer, temporal_difference]
-)
+@pytest.mark.parametrize("make", [acer, temporal_difference])
 def test_the_closed_form_equals_autograd(make, seed):
     loss, heads, arrays, head = make(np.random.default_rng(seed))
     leaves = [torch.tensor(x, requires_grad=True) for x in arrays]
@@ -110,7 +89,7 @@ def test_the_closed_form_equals_autograd(make, seed):
     values = [np.pad(x, [(0, 0), (0, PADDED - x.shape[1])]) for x in arrays]
     grads = [np.full_like(x, np.nan) for x in values]
     widths = [x.shape[1] for x in arrays]
-    found = loss.gradient(Tables(heads, widths, GAUSSIAN_HEAD.constants.numpy(), values, grads))
+    found = loss.gradient(Tables(heads, widths, None, values, grads))
 
     for got, leaf, width in zip(grads, leaves, widths, strict=True):
         np.testing.assert_allclose(got[:STEPS, :width], leaf.grad[:STEPS], rtol=1e-4, atol=1e-5)
