@@ -4,15 +4,10 @@ import argparse
 import json
 import math
 
-import numpy as np
-
-from asyncrl.cli.trained import load_trained, seed_games
-from asyncrl.episodes import Game, Player
-from asyncrl.experiments.evaluation import play_afresh, summarise
-from asyncrl.learner.experiment import Experiment
-
-_GAMES, _ATARI_GAMES = 100, 10
-_CONFIDENCE = 0.95
+from asyncrl.cli.trained import load_trained
+from asyncrl.experiments.evaluation import summarise
+from asyncrl.study.reporting.scoring import play_fresh_games, usual_games
+from asyncrl.study.reporting.statistics import CONFIDENCE, student_quantile
 
 
 def run_eval(args: argparse.Namespace) -> None:
@@ -21,7 +16,7 @@ def run_eval(args: argparse.Namespace) -> None:
     stats, count = summarise(games), len(games)
     if args.json:
         low, high = _interval(stats)
-        numbers = {**stats, "ci_low": low, "ci_high": high, "confidence": _CONFIDENCE}
+        numbers = {**stats, "ci_low": low, "ci_high": high, "confidence": CONFIDENCE}
         fields = {name: _finite(x) for name, x in numbers.items()}
         print(json.dumps({**fields, "scores": [_finite(game.score) for game in games]}))
         return
@@ -31,16 +26,6 @@ def run_eval(args: argparse.Namespace) -> None:
     print(f"Games:      {count}, of {stats['length_mean']:.5g} steps on average{cut}")
     if "success_rate" in stats:
         print(f"Successes:  {stats['success_rate']:.0%}")
-
-
-def usual_games(trained: Experiment) -> int:
-    return _ATARI_GAMES if trained.is_atari else _GAMES
-
-
-def play_fresh_games(trained: Experiment, count: int, seed: int | None) -> list[Game]:
-    with trained.make_env(test=True) as env:
-        player = Player(env, max_episode_len=None, agent=trained.agent)
-        return play_afresh(player, trained.agent, None, count, seed_games(seed))
 
 
 def describe_mean(stats: dict[str, float]) -> str:
@@ -53,14 +38,6 @@ def _interval(stats: dict[str, float]) -> tuple[float, float]:
     count = int(stats["episodes"])
     reach = student_quantile(count - 1) * stats["stdev"] / count**0.5 if count > 1 else math.nan
     return stats["mean"] - reach, stats["mean"] + reach
-
-
-def student_quantile(freedom: int) -> float:
-    """Student's t lies within this of 0, with the chance `_CONFIDENCE`."""
-    # With t = sqrt(freedom) tan(angle), the density is in proportion to cos(angle)^(freedom - 1).
-    edges = np.linspace(0, np.pi / 2, 100_001)
-    mass = np.append(0, np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)).cumsum()
-    return freedom**0.5 * math.tan(np.interp(_CONFIDENCE * mass[-1], mass, edges))
 
 
 def _finite(number: float) -> float | None:

@@ -141,6 +141,34 @@ def _plot(command: Parser) -> None:
     add_flags(command, flags)
 
 
+def _report(command: Parser) -> None:
+    command.add_argument("runs", metavar="RUN", nargs="+", help="a folder with runs at any depth")
+    kinds = command.add_mutually_exclusive_group()
+    for kind in ("json", "csv", "markdown", "latex"):
+        text = f"print it as {kind}"
+        kinds.add_argument(f"--{kind}", dest="kind", action="store_const", const=kind, help=text)
+    by_env = Setting("", kind=Sequence[str], is_repeated=True)
+    flags = {
+        "out": Setting("write an .html with curves too, or .json, .csv, .md, .tex", metavar="FILE"),
+        "target": dataclasses.replace(
+            by_env,
+            help="give the steps and CPU seconds to this score; may be repeated",
+            metavar="[ENV=]SCORE",
+            shown="the env's reward_threshold",
+        ),
+        "bounds": dataclasses.replace(
+            by_env,
+            help="the scores that are normalised to 0 and 1; may be repeated",
+            metavar="ENV=LOW,HIGH",
+            shown="the lowest and highest seen, or random and human for Atari",
+        ),
+        "episodes": Setting("fresh games of each run", shown="100, or 10 for Atari", kind=int),
+        "env": Setting("for runs that have no name for theirs, or that you have yet to trust"),
+    }
+    add_flags(command, flags)
+    _add_pairs(command, "--env-arg", "env_args", _CREDENTIAL)
+
+
 _COMMANDS = {
     "train": ("ALGO ENV", "train an agent", _train),
     "resume": ("RUN", "go on with a run", _resume),
@@ -149,6 +177,7 @@ _COMMANDS = {
     "export": ("RUN", "write its policy for a service to run", _export),
     "play": ("ENV", "play by keyboard, and record demonstrations", _play),
     "plot": ("RUN...", "draw learning curves", _plot),
+    "report": ("RUN...", "compare runs over seeds, with intervals", _report),
 }
 
 

@@ -9,7 +9,7 @@ import shlex
 from pathlib import Path
 
 from asyncrl.callbacks import Callback, Evaluation, Run
-from asyncrl.cli.evaluate import describe_mean, play_fresh_games, usual_games
+from asyncrl.cli.evaluate import describe_mean
 from asyncrl.cli.trained import named_parts
 from asyncrl.config.options import KEYS, TABLES, checked_value
 from asyncrl.config.toml_file import RUN_FILE, Config, merged
@@ -22,6 +22,7 @@ from asyncrl.learner.stored_settings import find_run, gathered, with_credentials
 from asyncrl.learner.training import moved
 from asyncrl.storage.folders import replace_files
 from asyncrl.storage.saved_agent import find_saved_agent, read_manifest
+from asyncrl.study.reporting.scoring import play_fresh_games, usual_games
 
 _FRESH_EVALUATIONS = 5  # The last word on a run is worth so many evaluations' games.
 

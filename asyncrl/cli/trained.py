@@ -9,9 +9,7 @@ from asyncrl.learner.compiled_policy import has_policy
 from asyncrl.learner.experiment import Experiment
 from asyncrl.learner.stored_settings import find_run
 from asyncrl.storage.saved_agent import numbered_saves
-from asyncrl.utils.seeds import derive_seed, set_random_seed
-
-_TEST_GAMES = 1  # Keeps their seeds apart from any that the run trained or evaluated on.
+from asyncrl.study.reporting.scoring import seed_games
 
 
 def load_trained(args: argparse.Namespace) -> Experiment:
@@ -33,12 +31,6 @@ def load_trained(args: argparse.Namespace) -> Experiment:
 def named_parts(args: argparse.Namespace) -> dict[str, Any]:
     flags = {name: vars(args).get(name) for name in ("model", "encoder", "hook")}
     return dict(args.agent) | {name: value for name, value in flags.items() if value}
-
-
-def seed_games(seed: int | None) -> int:
-    """Seed the agent's draws, and return the env's seed."""
-    set_random_seed(seed or 0)
-    return derive_seed(_TEST_GAMES, seed or 0)
 
 
 def start_playing(env: Any, agent: Any, seed: int | None) -> Player:

@@ -1,4 +1,4 @@
-"""A run's logs as curves, and runs that differ only by seed as groups."""
+"""A run's logs as curves, and the curves of several seeds as a band."""
 
 import csv
 import math
@@ -8,19 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncrl.config.options import LENGTH, RUNNING, did_you_mean
-from asyncrl.config.toml_file import RUN_FILE, read_config
+from asyncrl.config.options import did_you_mean
+from asyncrl.study.reporting.statistics import mean_interval
 
 _SCORES, _EPISODES, _PROGRESS = "scores.txt", "episodes.csv", "progress.csv"
-_CHANGE_LEARNING = {"mode", "workers", "envs_per_worker", "ray"}
-_SAME_EXPERIMENT = {
-    "seed",
-    "outdir",
-    "env_path",
-    "code_paths",
-    *LENGTH,
-    *RUNNING,
-} - _CHANGE_LEARNING
 _POINTS, _GAMES_IN_A_MEAN = 400, 100
 _BLOCK_BYTES = 1 << 20
 Table = dict[str, NDArray[np.float64]]
@@ -36,25 +27,6 @@ class Band(NamedTuple):
     mean: NDArray[np.float64]
     low: NDArray[np.float64]
     high: NDArray[np.float64]
-
-
-def group_runs(paths: list[Path]) -> dict[str, list[Path]]:
-    """By label. Runs without settings are a group if their folder was named in their place."""
-    groups: dict[Any, list[Path]] = {}
-    for path in paths:
-        inside = [x.parent for x in sorted(path.glob(f"*/{_SCORES}"))]
-        runs = [path] if (path / _SCORES).exists() else inside
-        if not runs:
-            raise ValueError(
-                f"{path} holds no run; name a folder that has {_SCORES}, or one of such."
-            )
-        for run in runs:
-            members = groups.setdefault(_settings(run) or str(path), [])
-            members += [run] * (run not in members)
-    configs = [key for key in groups if isinstance(key, frozenset)]
-    return {
-        key if isinstance(key, str) else _label(key, configs): runs for key, runs in groups.items()
-    }
 
 
 def read_curve(run: Path, x: str, y: str) -> Curve | None:
@@ -82,30 +54,13 @@ def explain_absence(runs: list[Path], y: str) -> str:
 
 
 def band_of(curves: list[Curve]) -> Band:
-    """At each x, over the runs that got that far."""
+    """The mean and its interval, for as long as half of the runs go on."""
+    ends = sorted(curve.x[-1] for curve in curves)
     x = np.unique(np.concatenate([curve.x for curve in curves]))
-    x = x[x >= min(max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves))]
+    x = x[(x >= min(max(curve.x[0] for curve in curves), ends[0])) & (x <= ends[len(ends) // 2])]
     x = x if len(x) <= _POINTS else np.linspace(x[0], x[-1], _POINTS)
-    ys = np.ma.masked_invalid([np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves])
-    return Band(x, *(part.filled(np.nan) for part in (ys.mean(0), ys.min(0), ys.max(0))))
-
-
-def _settings(run: Path) -> frozenset[tuple[str, str]]:
-    config = read_config(run / RUN_FILE) if (run / RUN_FILE).exists() else {}
-    tables = config.pop("agent", {}) | config.pop("env_args", {})
-    return frozenset((k, str(x)) for k, x in (config | tables).items() if k not in _SAME_EXPERIMENT)
-
-
-def _label(settings: frozenset[tuple[str, str]], all_settings: list[Any]) -> str:
-    """The algorithm, the env, and what sets it apart from others with those two."""
-    subject = _subject(settings)
-    shared = frozenset.intersection(*(x for x in all_settings if _subject(x) == subject))
-    own = [f"{name}={value}" for name, value in sorted(settings - shared)]
-    return ", ".join([" on ".join(value for _, value in sorted(subject)), *own])
-
-
-def _subject(settings: frozenset[tuple[str, str]]) -> set[tuple[str, str]]:
-    return {pair for pair in settings if pair[0] in ("algorithm", "env")}
+    ys = np.array([np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves])
+    return Band(x, *np.array([mean_interval(y[~np.isnan(y)]) for y in ys.T]).T)
 
 
 def _read_table(path: Path) -> Table:
