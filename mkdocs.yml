@@ -11,6 +11,7 @@ nav:
   - Train:
       - command.md
       - learner.md
+      - studies.md
       - export.md
       - training.md
       - callbacks.md

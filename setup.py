@@ -45,6 +45,7 @@ setup(
         "render": ["pygame-ce>=2.5"],
         "s3": ["s3fs>=2025.1"],
         "tensorboard": ["tensorboard>=2.18"],
+        "tune": ["optuna>=4"],
         "video": ["imageio-ffmpeg>=0.5"],
         "dev": [
             "import-linter",

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         presets,
         q_functions,
         replay_buffers,
+        study,
         utils,
         wrappers,
     )
@@ -42,6 +43,7 @@ __all__ = [
     "presets",
     "q_functions",
     "replay_buffers",
+    "study",
     "utils",
     "wrappers",
 ]

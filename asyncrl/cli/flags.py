@@ -2,11 +2,12 @@
 
 import argparse
 import dataclasses
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import asyncrl
-from asyncrl.config.options import FLAGS, GROUPS, KEYS, did_you_mean
+from asyncrl.config.options import FLAGS, GROUPS, KEYS, STUDY, TUNE, did_you_mean
 from asyncrl.config.parser import Parser, add_flags
 from asyncrl.config.settings import Setting
 from asyncrl.typed import read_value
@@ -56,6 +57,41 @@ def _train(command: Parser) -> None:
     _add_pairs(command, "--env-arg", "env_args", _ENV_ARGUMENT)
     for title, group in GROUPS.items():
         add_flags(command.add_argument_group(title), group)
+
+
+def _study(command: Parser) -> None:
+    group = _add_many_runs(command, STUDY)
+    vary = "try each value, as in lr=1e-3,3e-4 or env_args.size=4,8; may be repeated"
+    _add_pairs(group, "--vary", "vary", vary, _read_values)
+
+
+def _tune(command: Parser) -> None:
+    group = _add_many_runs(command, TUNE)
+    space = "search only these, as in lr=1e-4..1e-2 or t_max=8,32; may be repeated"
+    _add_pairs(group, "--space", "space", space, _read_values)
+
+
+def _add_many_runs(command: Parser, own: dict[str, Setting]) -> Any:
+    """`train`'s flags, and a group of the command's own, which it returns."""
+    names = {
+        "algorithm": Setting("as for train, or several: a3c,dqn", metavar="ALGO", flag=""),
+        "env": Setting("as for train, or several: CartPole-v1,Acrobot-v1", flag=""),
+        "config": Setting("a TOML file of these settings; flags go on top", metavar="FILE"),
+    }
+    add_flags(command, names)
+    command.add_argument("--env", dest="named_env", help=argparse.SUPPRESS)
+    _add_pairs(command, "--set", "agent", "any other setting of the agent, such as t_max=8")
+    _add_pairs(command, "--env-arg", "env_args", _ENV_ARGUMENT)
+    add_flags(whole := command.add_argument_group("the runs as a whole"), own)
+    differences = {
+        "workers": dataclasses.replace(FLAGS["workers"], shown="1"),
+        "mode": dataclasses.replace(FLAGS["mode"], shown="async, or in-process for dqn and impala"),
+        "seed": dataclasses.replace(FLAGS["seed"], help="use this one seed", default=None),
+    }
+    for title, group in GROUPS.items():
+        flags = {name: differences.get(name, x) for name, x in group.items() if name not in own}
+        add_flags(command.add_argument_group(title), flags)
+    return whole
 
 
 def _resume(command: Parser) -> None:
@@ -172,6 +208,8 @@ def _report(command: Parser) -> None:
 _COMMANDS = {
     "train": ("ALGO ENV", "train an agent", _train),
     "resume": ("RUN", "go on with a run", _resume),
+    "study": ("ALGO,... ENV,...", "train each combination, on several seeds", _study),
+    "tune": ("ALGO ENV,...", "search for good settings", _tune),
     "eval": ("RUN", "measure a trained agent", _eval),
     "watch": ("RUN", "see it play, in a window or a video", _watch),
     "export": ("RUN", "write its policy for a service to run", _export),
@@ -181,18 +219,37 @@ _COMMANDS = {
 }
 
 
-def _add_pairs(command: Any, flag: str, name: str, help: str) -> None:
+def _read_one(value: str) -> Any:
+    read = read_value(value := value.strip())
+    if read == value and value.startswith(("(", "[", "{")):
+        raise argparse.ArgumentTypeError(
+            f"cannot read {value!r}; close its brackets, and put any text in quotes"
+        )
+    return read
+
+
+def _read_values(words: str) -> list[Any]:
+    """Split at the commas that are outside brackets and quotes."""
+    values, depth = [""], 0
+    for part in re.findall(r"""(?s)"[^"]*"|'[^']*'|.""", words):
+        depth += (part in "([{") - (part in ")]}")
+        if part == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += part
+    return [_read_one(value) for value in values if value.strip()]
+
+
+def _add_pairs(
+    command: Any, flag: str, name: str, help: str, read_words: Callable[[str], Any] = _read_one
+) -> None:
     def read(words: str) -> tuple[str, Any]:
         key, is_pair, value = words.partition("=")
         if not (key and is_pair):
             raise argparse.ArgumentTypeError(f"got {words!r}; write NAME=VALUE")
-        read = read_value(value := value.strip())
-        if read == value and value.startswith(("(", "[", "{")):
-            raise argparse.ArgumentTypeError(
-                f"cannot read {value!r}; close its brackets, and put any text in quotes"
-            )
-        return key.strip().replace("-", "_"), read
+        return key.strip().replace("-", "_"), read_words(value)
 
+    metavar = "NAME=VALUE" if read_words is _read_one else "NAME=A,B"
     command.add_argument(
-        flag, dest=name, type=read, action="append", default=[], metavar="NAME=VALUE", help=help
+        flag, dest=name, type=read, action="append", default=[], metavar=metavar, help=help
     )

@@ -17,6 +17,7 @@ _MODULES = {"train": "train", "resume": "train", "eval": "evaluate", "tune": "st
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = read_flags(argv)
+    args.words = ["asyncrl", *(sys.argv[1:] if argv is None else argv)]
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -31,8 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.traceback:
             raise
         if isinstance(error, UntrustedError):
-            again = ["asyncrl", *(sys.argv[1:] if argv is None else argv), *error.flags]
-            command = shlex.join(hide_in_command(again))
+            command = shlex.join(hide_in_command([*args.words, *error.flags]))
             sys.exit(f"error: {error.wish} {UNNAMED} If you trust it, name it:\n  {command}")
         secrets = secrets_in(dict(vars(args).get("env_args", ())))
         sys.exit(f"error: {hide(explain(error), secrets)}")

@@ -112,6 +112,15 @@ STUDY = {
     "cores": Setting("how many to use", 1, MAX_ACTORS, shown="all", kind=int),
     "ray": Setting("spread the runs over Ray: host:port, auto, or local", metavar="ADDRESS"),
 }
+TUNE = STUDY | {
+    "outdir": dataclasses.replace(STUDY["outdir"], help="the search's folder"),
+    "trials": Setting(
+        "how many settings to try, with the defaults", 2, 10_000, default=40, kind=int
+    ),
+    "finalists": Setting("how many of the best to recheck", default=3, kind=int),
+    "seeds": dataclasses.replace(STUDY["seeds"], help="for the recheck", shown="5, from 1000"),
+    "prune": Setting("stop hopeless trials early", default=True, shown="on", kind=bool),
+}
 
 
 def checked_value(name: str, value: Any) -> Any:

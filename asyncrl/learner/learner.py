@@ -117,7 +117,7 @@ class Learner:
         options["steps"] = self.steps + whole_number("steps", steps)
         listed = (callbacks or []) if isinstance(callbacks, Sequence | None) else [callbacks]
         try:
-            with _showing_progress() if verbose else contextlib.nullcontext():
+            with showing_progress() if verbose else contextlib.nullcontext():
                 experiment.train(self.outdir, options, [history, *listed], hooks)
         except BaseException:
             if self._removal and experiment.folder:  # The log has named its last save.
@@ -239,7 +239,7 @@ def _refuse_to_load_in_place(*_: Any, **__: Any) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _showing_progress() -> Iterator[None]:
+def showing_progress() -> Iterator[None]:
     logger, handler = logging.getLogger("asyncrl"), logging.StreamHandler()
     with contextlib.ExitStack() as restore:
         if not logger.hasHandlers():

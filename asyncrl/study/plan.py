@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from asyncrl.config.options import AGENT, DQN, KEYS, STUDY, TABLES, checked_value, did_you_mean
+from asyncrl.config.options import AGENT, DQN, KEYS, TABLES, TUNE, checked_value, did_you_mean
 from asyncrl.config.toml_file import Config, checked, decoded, with_underscores
 from asyncrl.credentials import hide
 
@@ -15,7 +15,7 @@ MOST_RUNS = 100_000
 Settings = dict[str, Any]  # A config without tables: "steps", "agent.lr", "env_args.size".
 _AXES = ("algorithm", "env")
 _OF_A_LAYER = (*_AXES, "vary", "only")
-_OF_THE_WHOLE = (*STUDY, "seed", "variants", "space")
+_OF_THE_WHOLE = (*TUNE, "seed", "variants", "space")
 _SEEDS = re.compile(r"(\d{1,10})(?: *[-–] *(\d{1,10}))?")  # noqa: RUF001
 
 
@@ -95,6 +95,10 @@ class Plan:
         except ValueError as error:
             raise ValueError(f"In {source}: {error}") from None
         more, above, more_variants = _read_top(flags)
+        if "space" in whole and "space" in more:
+            more["space"] = dict(by_key("space", whole["space"])) | dict(
+                by_key("space", more["space"])
+            )
         return cls(whole | more, top, variants | more_variants, above)
 
     def combinations(self, seeds: int) -> list[Combination]:
@@ -102,11 +106,7 @@ class Plan:
         cells, count = [], 0
         for cell in self._cells():
             count += seeds * math.prod(map(len, cell[-1].values()))
-            if count > MOST_RUNS:
-                raise ValueError(
-                    f"The study has over {MOST_RUNS:,} runs. Use fewer seeds or values, or let "
-                    "asyncrl tune search them."
-                )
+            require_few(count)
             cells.append(cell)
         self._require_known_names()
         found = []
@@ -115,6 +115,10 @@ class Plan:
                 chosen = dict(zip(varied, values, strict=True))
                 label = " ".join([title, *itertools.starmap(describe, chosen.items())])
                 found.append(Combination(name, label, list(varied), fixed | chosen))
+        first: dict[str, Combination] = {}
+        for each in found if len(self.variants) > 1 else ():
+            if (same := first.setdefault(repr(sorted(each.settings.items())), each)) is not each:
+                raise ValueError(f"{same} and {each} have the same settings; change or drop one.")
         return found
 
     def _cells(self) -> Iterator[tuple[str, str, Settings, dict[str, list[Any]]]]:
@@ -160,6 +164,11 @@ class Plan:
         used = set(itertools.chain(*cells))
         for name in (x for xs in self.flags.lists.values() for x in xs if x not in used):
             raise ValueError(f"No variant runs {name}; name one that they have, or add a variant.")
+
+
+def require_few(runs: int) -> None:
+    if runs > MOST_RUNS:
+        raise ValueError(f"That is over {MOST_RUNS:,} runs. Use fewer seeds, envs or values.")
 
 
 def read_seeds(value: Any) -> Sequence[int]:
@@ -253,7 +262,7 @@ def _read_top(fields: Mapping[str, Any]) -> tuple[dict[str, Any], Layer, dict[st
         raise ValueError("Both seed and seeds are given; keep one of them.")
     if "seed" in whole or "seeds" in whole:
         whole["seeds"] = read_seeds([whole.pop("seed")] if "seed" in whole else whole["seeds"])
-    whole |= {k: STUDY[k].check(k, whole[k]) for k in whole.keys() & STUDY.keys() - {"seeds"}}
+    whole |= {k: TUNE[k].check(k, whole[k]) for k in whole.keys() & TUNE.keys() - {"seeds"}}
     tables = table("variants", whole.pop("variants", {}))
     if not all(name.strip() for name in tables):
         raise ValueError("A variant has no name; give it one, as in [variants.wide].")

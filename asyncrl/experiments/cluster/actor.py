@@ -3,7 +3,6 @@
 import collections
 import os
 import queue
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 import filelock
 import torch
 
+from asyncrl.experiments.cluster.connection import restore_home
 from asyncrl.experiments.cluster.tasks import Report, Task, Weights, unpack, write_weights
 from asyncrl.experiments.shared import messages
 from asyncrl.experiments.shared.counters import RUNNING, STOPPING, SharedCounters
@@ -34,8 +34,7 @@ class Actor:
         self._worker: _RemoteWorker | None = None
 
     def start(self, pickled_job: bytes, assignment: Assignment) -> Report:
-        if home := os.environ.get("ASYNCRL_HOME"):
-            os.environ["USERPROFILE" if sys.platform == "win32" else "HOME"] = home
+        restore_home()
         self._thread = threading.Thread(
             target=self._run, args=[pickled_job, assignment], daemon=True
         )

@@ -17,6 +17,7 @@ from asyncrl.errors import MisfitError
 LOCAL = "local"
 _SECONDS_TO_REACH, _SECONDS_TO_JOIN = 5, 15
 _OBJECT_STORE_BYTES = 256 << 20  # It holds a few weights and rollouts, and not a third of memory.
+_HOME = "USERPROFILE" if sys.platform == "win32" else "HOME"
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray otherwise learns its own address by aiming a socket at a public one, and listens there.
@@ -62,6 +63,12 @@ def connected(address: str, cpus: int, give_up: Callable[[str], None]) -> Iterat
         ray.shutdown()
 
 
+def restore_home() -> None:
+    """In a process of a cluster that was started here."""
+    if home := os.environ.get("ASYNCRL_HOME"):
+        os.environ[_HOME] = home
+
+
 def _require_listener(address: str) -> None:
     host, _, port = address.rpartition(":")
     if "://" in address or not (host and port.isdecimal() and int(port) < 2**16):
@@ -99,6 +106,5 @@ def _home_without_probes() -> Iterator[None]:
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     with tempfile.TemporaryDirectory(prefix="asyncrl-ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        variable = "USERPROFILE" if sys.platform == "win32" else "HOME"
-        os.environ |= {"ASYNCRL_HOME": str(Path.home()), variable: home}  # Actors move back.
+        os.environ |= {"ASYNCRL_HOME": str(Path.home()), _HOME: home}  # Actors move back.
         yield
