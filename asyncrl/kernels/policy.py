@@ -131,7 +131,7 @@ def log_sum_exp(table: Floats, t: int, start: int, stop: int) -> float:
 def _gaussian(table: Floats, t: int, parts: Doubles, p: int) -> tuple[float, float, float, float]:
     """The mean and the variance in the part's units, and their slopes."""
     j, size, rate = int(parts[p, COLUMN]), int(parts[p, SIZE]), parts[p, RATE]
-    mean, mean_slope, x = np.float64(table[t, j]), 1.0, np.float64(table[t, j + size])
+    mean, mean_slope, x = 1.0 * table[t, j], 1.0, 1.0 * table[t, j + size]  # As doubles.
     if parts[p, BOUNDED]:
         mean = math.tanh(mean)
         mean_slope = 1 - mean * mean
@@ -141,7 +141,7 @@ def _gaussian(table: Floats, t: int, parts: Doubles, p: int) -> tuple[float, flo
         slope = rate * variance
     elif size:
         variance, slope = _softplus(x), _sigmoid(x)
-    return mean, variance + parts[p, FLOOR], mean_slope, slope  # type: ignore[return-value]
+    return mean, variance + parts[p, FLOOR], mean_slope, slope
 
 
 @inlined_kernel

@@ -141,8 +141,11 @@ class ActorCriticLoss(Loss):
         if extras:
             tables.clear_grads(2)
         scales = float(weights.policy), float(weights.entropy), float(weights.value)
-        known: Any = tables.parts, tables.as_floats(self.actions), rows, factors, scales
-        return actor_critic_gradient(table, values, *known, table_grads, value_grads)
+        assert tables.parts is not None
+        parts, actions = tables.parts, tables.as_floats(self.actions)
+        return actor_critic_gradient(
+            table, values, parts, actions, rows, factors, scales, table_grads, value_grads
+        )
 
     @staticmethod
     def warm_up() -> None:

@@ -52,7 +52,8 @@ def draw_actions(policy: Any, deterministic: bool, legal: Legal) -> NDArray[Any]
     noise = np.zeros(shape) if deterministic else np.random.standard_normal(shape)
     noises = np.split(noise, np.cumsum(sizes[:-1]), axis=1)
     each = zip(policy.parts, _masks_of_parts(policy, legal), noises, strict=True)
-    return np.column_stack([_draw(x, deterministic, *own) for x, *own in each]).astype(np.float32)
+    columns = [_draw(part, deterministic, mask, own) for part, mask, own in each]
+    return np.column_stack(columns).astype(np.float32)
 
 
 def greedy_action(action_value: Any, legal: Legal = None) -> Any:
