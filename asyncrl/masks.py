@@ -45,6 +45,15 @@ def stacked(masks: Sequence[Legal]) -> Legal:
     return np.array([np.ones_like(given) if mask is None else mask for mask in masks])
 
 
+def joined(masks: Sequence[Legal], sizes: Sequence[int]) -> Legal:
+    """The same, from batches that have so many rows each."""
+    given = next((mask for mask in masks if mask is not None), None)
+    if given is None:
+        return None
+    pairs = zip(masks, sizes, strict=True)
+    return np.vstack([np.ones((n, *given.shape[1:]), bool) if x is None else x for x, n in pairs])
+
+
 def require_width(legal: NDArray[np.bool_], shape: Sequence[int]) -> None:
     if legal.shape[-len(shape) :] != tuple(shape):
         raise MisfitError(

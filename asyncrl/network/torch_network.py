@@ -6,13 +6,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from asyncrl.losses.loss import Loss, LossStatistics
 from asyncrl.losses.outputs import Outputs
-from asyncrl.masks import Legal
+from asyncrl.masks import Legal, joined
 from asyncrl.memory.flat import Moves
 from asyncrl.network import rules
 from asyncrl.network.actions import restrict
@@ -161,7 +160,7 @@ class TorchNetwork(Network):
         if not self._tape:
             return _joined(self._outputs[:calls], self._sizes[:calls])
         output = self._tape.replay(torch.cat(self._inputs[:calls]), calls)
-        return _restricted(output, _joined_masks(self._masks[:calls], self._sizes[:calls]))
+        return _restricted(output, joined(self._masks[:calls], self._sizes[:calls]))
 
     def _backward(self, rows: int, accumulate: bool) -> float:
         grads, norm = self._take_gradient(self._grads if self._accumulated else {})
@@ -223,14 +222,6 @@ def _joined(outputs: Sequence[Any], sizes: list[int]) -> Any:
     if hasattr(first, "q_values"):
         return DiscreteActionValue(torch.cat([x.q_values for x in outputs]))
     return _Policies(outputs, sizes)
-
-
-def _joined_masks(masks: list[Legal], sizes: list[int]) -> Legal:
-    given = next((mask for mask in masks if mask is not None), None)
-    if given is None:
-        return None
-    pairs = zip(masks, sizes, strict=True)
-    return np.vstack([np.ones((n, *given.shape[1:]), bool) if x is None else x for x, n in pairs])
 
 
 def _restricted(output: Any, legal: Legal) -> Any:
