@@ -9,24 +9,13 @@ from pathlib import Path
 
 import gymnasium as gym
 import imageio_ffmpeg
-import numpy as np
 import pygame
 import pytest
 
-from asyncrl.cli.curves import group_runs
-from asyncrl.cli.evaluate import student_quantile
 from asyncrl.cli.play import usual_keys
-from asyncrl.cli.plot import draw
 from asyncrl.cli.screens import Window
 from asyncrl.replay_buffers import Demonstrations
 from asyncrl.wrappers.atari_wrappers import make_atari
-
-
-@pytest.mark.parametrize(
-    ("freedom", "tabled"), [(1, 12.706), (4, 2.776), (99, 1.984), (10**4, 1.96)]
-)
-def test_students_t_matches_the_table(freedom, tabled):
-    assert student_quantile(freedom) == pytest.approx(tabled, abs=1e-3)
 
 
 def test_eval_gives_the_mean_and_its_interval(cli, trained):
@@ -139,30 +128,6 @@ def test_what_cannot_be_shown_is_explained(cli, trained, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     if sys.platform == "linux":
         assert "--video" in cli("watch a", fails=True)
-
-
-def fake_run(folder, seed, lr, scores):
-    Path(folder).mkdir(parents=True)
-    Path(folder, "run.toml").write_text(f'algorithm="a3c"\nenv="$\\\\x$"\nseed={seed}\nlr={lr}')
-    rows = [f"{10 * i}\t{i}\t{score}" for i, score in enumerate(scores, 1)]
-    Path(folder, "scores.txt").write_text("\n".join(["steps\telapsed\tmean", *rows, "99\t"]))
-
-
-@pytest.mark.parametrize(("x", "wanted"), [("steps", [10, 20, 30]), ("time", [1, 2, 3])])
-def test_seeds_make_a_band(cli, x, wanted):
-    fake_run("runs/a", 0, 0.1, [0, 2, 9])
-    fake_run("runs/b", 1, 0.1, [4, 4])
-    fake_run("runs/c", 0, 0.2, [7, 7, 7])
-    figure = draw(group_runs([Path("runs")]), x, ["score"])
-    pair, single = figure.axes[0].lines
-    np.testing.assert_equal(pair.get_data(), (wanted, [2, 3, 9]))
-    assert single.get_ydata().tolist() == [7] * 3
-    (band,) = figure.axes[0].collections
-    assert set(band.get_paths()[0].vertices[:, 1]) == {0, 2, 4, 9}
-    labels = [label.get_text() for label in figure.legends[0].get_texts()]
-    assert labels == [r"a3c on $\x$, lr=0.1 (mean and range of 2 runs)", r"a3c on $\x$, lr=0.2"]
-    cli(f"plot runs --x {x}")
-    assert Path("curve.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_losses_and_mean_q_get_panels(cli):

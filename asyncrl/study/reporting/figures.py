@@ -13,6 +13,7 @@ import numpy as np
 from asyncrl.checks import import_extra
 from asyncrl.study.reporting.groups import Group, split
 from asyncrl.study.reporting.logs import Curve, band_of, read_curve
+from asyncrl.study.reporting.runs import FINISHED
 
 _TITLES = {
     "score": "Evaluation score",
@@ -75,7 +76,7 @@ def draw(groups: list[Group], panels: Panels, among: Sequence[Group] = ()) -> An
     for place, (env, x, y) in enumerate(cells, 1):
         axes, spans = figure.add_subplot(rows, columns, place), []
         for group in envs[env]:
-            if curves := [*filter(None, (read_curve(run.folder, x, y) for run in group.counted))]:
+            if curves := _curves(group, x, y):
                 lines[group.variant] = _draw_band(axes, curves, variants.index(group.variant))
                 seeds[group.variant].add(len(curves))
                 spans += [end for curve in curves for end in (curve.y.min(), curve.y.max())]
@@ -87,6 +88,18 @@ def draw(groups: list[Group], panels: Panels, among: Sequence[Group] = ()) -> An
     options = {"frameon": False, "title": key, "alignment": "left"}
     figure.legend(lines.values(), labels, loc="outside lower left", **options)
     return figure
+
+
+def _curves(group: Group, x: str, y: str) -> list[Curve]:
+    """A run that has finished keeps its last value, or the mean would jump as each one ends."""
+    found = [(run, curve) for run in group.counted if (curve := read_curve(run.folder, x, y))]
+    end = max((curve.x[-1] for _, curve in found), default=0)
+    return [
+        Curve(np.append(curve.x, end), np.append(curve.y, curve.y[-1]))
+        if run.state == FINISHED
+        else curve
+        for run, curve in found
+    ]
 
 
 def _draw_band(axes: Any, curves: list[Curve], number: int) -> Any:

@@ -75,7 +75,7 @@ def find_runs(paths: Iterable[PathLike]) -> list[Run]:
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """What loading says of one run would come for each of them."""
-    logger = logging.getLogger("asyncrl.learner")
+    logger = logging.getLogger("asyncrl")
     with contextlib.ExitStack() as restore:
         restore.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)

@@ -177,13 +177,14 @@ def _scale(groups: list[Group], bounds: tuple[float, float] | None) -> Row:
         curves = [read_curve(run.folder, "steps", "score") for x in groups for run in x.counted]
         seen = np.concatenate([*map(_scores, groups), *(curve.y for curve in curves if curve)])
         source, bounds = "observed", (float(seen.min()), float(seen.max()))
-    return {"env": groups[0].env, "zero": bounds[0], "one": bounds[1], "source": source}
+    ends = {"zero": bounds[0], "one": bounds[1]}
+    return {"env": groups[0].env, **ends, "source": source, "atari_game": game or None}
 
 
 def _aggregate(variant: str, scores: Scores, scales: list[Row]) -> Row:
     strata = [(scores[x["env"]] - x["zero"]) / (x["one"] - x["zero"] or 1) for x in scales]
     iqm, low, high = statistics.iqm_interval(strata)
-    index = atari.atari_5({atari.game_of(env.split()[0]): x.mean() for env, x in scores.items()})
+    index = atari.atari_5({x["atari_game"]: scores[x["env"]].mean() for x in scales})
     return {"variant": variant, "iqm": iqm, "low": low, "high": high, "atari_5": float(index)}
 
 
