@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
 from asyncrl import hybrid, masks, normalized
 from asyncrl.errors import MisfitError
 from asyncrl.observations import observation_reader, space_seen_by
+from asyncrl.vector_envs import as_single
 
 _logger = logging.getLogger(__name__)
 _OLD_API = (
@@ -29,6 +31,30 @@ class Game(NamedTuple):
     steps: int
     cut_off: bool  # by a time limit, rather than by its own end
     success: bool | None = None  # None: the env does not say.
+
+
+class Steps(NamedTuple):
+    """What one step of several envs gave, with a row for each.
+
+    Attributes:
+        envs: Their numbers within the worker.
+        observations: Those that the step reached, even where an env has since been reset.
+        done, reset: A true end, and a cut-off.
+    """
+
+    envs: NDArray[np.int64]
+    observations: Any
+    rewards: NDArray[np.float64]
+    done: NDArray[np.bool_]
+    reset: NDArray[np.bool_]
+
+
+def game_of(info: Mapping[str, Any], summed: float, steps: int, cut_off: bool) -> Game:
+    """From its last info, and the sum of its rewards."""
+    success = info.get("is_success", info.get("success"))
+    is_told = isinstance(success, int | float | np.number | np.bool_)
+    score = float(info.get("game_score", summed))
+    return Game(score, steps, cut_off, bool(success) if is_told else None)
 
 
 def game_goes_on(info: Mapping[str, Any]) -> bool:
@@ -64,15 +90,6 @@ def seed_unless_seeded(env: Any, seed: int) -> int | None:
     # Gymnasium records the seed it was given, or 128 random bits if it was given none.
     given = getattr(getattr(env, "unwrapped", env), "_np_random_seed", None)
     return seed if given is None or given >= 2**64 else None
-
-
-def require_single(env: Any) -> None:
-    is_other_librarys = not isinstance(env, gym.Env) and hasattr(env, "step_async")
-    if isinstance(env, gym.vector.VectorEnv) or is_other_librarys:
-        raise MisfitError(
-            f"{type(env).__name__} is a vector env; pass a single env, as gymnasium.make gives. "
-            "The trainer makes many itself: set the workers and envs_per_worker."
-        )
 
 
 def action_converter(space: Any) -> Callable[[Any], Any] | None:
@@ -186,7 +203,7 @@ class Player:
     """
 
     def __init__(self, env: Any, max_episode_len: int | None, agent: Any = None) -> None:
-        require_single(env)
+        env = as_single(env)
         self.env, self._max_episode_len = env, max_episode_len
         self.observation_space = space_seen_by(agent, getattr(env, "observation_space", None))
         self._read = _reader_of(env, self.observation_space, agent)
@@ -262,10 +279,7 @@ class Player:
 
     def game_so_far(self, cut_off: bool = True) -> Game:
         summed = self._tally.score if self._tally and self._tally.is_valid else self._score
-        score = float(self.info.get("game_score", summed))
-        success = self.info.get("is_success", self.info.get("success"))
-        is_told = isinstance(success, int | float | np.number | np.bool_)
-        return Game(score, self._game_steps, cut_off, bool(success) if is_told else None)
+        return game_of(self.info, summed, self._game_steps, cut_off)
 
     def _read_mask(self, terminated: bool = False) -> None:
         mask, ask = self.info.get(masks.KEY), self._ask_for_mask

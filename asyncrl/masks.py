@@ -66,6 +66,13 @@ def random_legal(legal: NDArray[np.bool_]) -> int:
     return random.choice(np.flatnonzero(legal).tolist())
 
 
+def first_legal(mask: Any, space: Any, otherwise: Any) -> Any:
+    """A member of a Discrete or MultiDiscrete space. Without a mask for one, `otherwise`."""
+    if mask is None or not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return otherwise
+    return from_mask(mask, space).argmax(-1).reshape(space.shape) + space.start
+
+
 def best_legal(values: NDArray[Any], legal: Legal) -> int:
     """Legal even if the values are NaN."""
     if legal is None:

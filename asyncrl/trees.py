@@ -1,7 +1,7 @@
 """Observations and model outputs: arrays, or dicts and tuples of them."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,33 @@ def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, tree)
     return found
+
+
+def stack(trees: Sequence[Any]) -> Any:
+    """One tree, whose arrays have a row from each."""
+    return _joined(np.array, trees)
+
+
+def concatenated(batches: Sequence[Any]) -> Any:
+    return _joined(np.concatenate, batches)
+
+
+def rows_of(batch: Any, rows: Any) -> Any:
+    return map_leaves(lambda x: x[rows], batch)
+
+
+def put_row(batch: Any, row: int, tree: Any) -> None:
+    _joined(lambda pair: pair[0].__setitem__(row, pair[1]), [batch, tree])
+
+
+def _joined(join: Callable[[Sequence[Any]], Any], trees: Sequence[Any]) -> Any:
+    first = trees[0]
+    if isinstance(first, dict):
+        return {key: _joined(join, [tree[key] for tree in trees]) for key in first}
+    if isinstance(first, tuple):
+        parts = (_joined(join, items) for items in zip(*trees, strict=True))
+        return getattr(first, "_make", tuple)(parts)
+    return join(trees)
 
 
 def copied(tree: Any) -> Any:

@@ -64,7 +64,8 @@ def outcome(algorithm, env_class, settings):
                 actions.append(np.ravel(action := agent.act(obs)).tolist())
                 obs, reward, done, *_ = env.step(action)
                 agent.observe(obs, reward, done, False)
-    return repr([actions, weights(agent).tolist(), agent.get_statistics(), agent.backend])
+    facts = agent.get_statistics(), agent.backend, agent.batched_envs(2)
+    return repr([actions, weights(agent).tolist(), facts])
 
 
 def values_to_try(name, parameter):

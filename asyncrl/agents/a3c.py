@@ -7,7 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from asyncrl.agents.actor_critic_agent import ActorCriticAgent
+from asyncrl.agents.batch_agent import BatchAgent
+from asyncrl.agents.batch_rollout import BatchRollout
 from asyncrl.checks import real_number
 from asyncrl.losses.actor_critic import (
     ActorCriticLoss,
@@ -23,7 +24,7 @@ __all__ = ["A3C"]
 
 
 @typed
-class A3C(ActorCriticAgent):
+class A3C(BatchAgent):
     """Act for up to `t_max` steps on a local copy of the model, then update the shared one.
 
     Args:
@@ -44,12 +45,15 @@ class A3C(ActorCriticAgent):
         average_entropy_decay, average_value_decay: Per step, for the statistics.
         batch_states: Called as (observations, device, phi) to make the model's input.
         gae_lambda: 1 gives the paper's n-step returns; less trades variance for bias.
+        batch_envs: Act for all of a worker's envs in one call, and update once from `t_max` steps
+            of each. A vector env is played so in any case.
         backend: "compiled", "torch", or "auto" to compile whatever the kernels can run.
     """
 
     hyperparameters = (
         *("t_max", "gamma", "gae_lambda", "beta", "pi_loss_coef", "v_loss_coef", "max_grad_norm"),
         *("keep_loss_scale_same", "normalize_grad_by_t_max", "act_deterministically"),
+        "batch_envs",
     )
     _loss_class = ActorCriticLoss
 
@@ -73,6 +77,7 @@ class A3C(ActorCriticAgent):
         average_value_decay: float = 0.999,
         batch_states: Callable[..., Any] = batch_states,
         gae_lambda: float = 1.0,
+        batch_envs: bool = False,
         backend: Literal["auto", "torch", "compiled"] = "auto",
     ) -> None:
         self.gae_lambda = real_number("gae_lambda", gae_lambda, 0, 1)
@@ -87,6 +92,9 @@ class A3C(ActorCriticAgent):
         super().__init__(
             model, optimizer, t_max, gamma, phi, max_grad_norm, recurrent, batch_states, backend
         )
+        self.batch_envs = batch_envs
+        if batch_envs and (reason := self.why_not_batched()):
+            raise ValueError(f"batch_envs is True, but {reason}; leave it out.")
 
     def _learn(self, rollout: Window, reset: bool) -> bool:
         network, steps = self._networks.main, len(rollout.rewards)
@@ -94,14 +102,25 @@ class A3C(ActorCriticAgent):
             network.step(rollout.observations[-1])
         values = [*network.values().tolist(), 0.0][: steps + 1]
         advantages = generalized_advantages(rollout.rewards, values, self.gamma, self.gae_lambda)
-
-        scale = self.t_max / steps if self.keep_loss_scale_same else 1.0
-        if self.normalize_grad_by_t_max:
-            scale /= steps
-        policy_scale = scale * self.pi_loss_coef
-        weights = LossWeights(policy_scale, policy_scale * self.beta, scale * self.v_loss_coef)
+        scale, weights = self._weights(steps)
         loss = ActorCriticLoss(rollout.actions, advantages, weights, formula=self._own_loss)
         return self._update(self._with_extra_loss(loss, scale, [(0, rollout)]), rollout)
+
+    def _learn_batch(self, rollout: BatchRollout) -> bool:
+        """The same loss, as a mean over the envs."""
+        advantages = rollout.advantages(self.gamma, self.gae_lambda)
+        scale, weights = self._weights(rollout.length, self.env_count)
+        formula = self._own_loss and rollout.by_episode(self._own_loss)
+        loss = ActorCriticLoss(rollout.actions, advantages, weights, formula=formula)
+        return self._update(self._with_extra_loss(loss, scale, rollout.windows()), rollout)
+
+    def _weights(self, steps: int, envs: int = 1) -> tuple[float, LossWeights]:
+        """Of the whole loss, and of its terms."""
+        scale = (self.t_max / steps if self.keep_loss_scale_same else 1.0) / envs
+        if self.normalize_grad_by_t_max:
+            scale /= steps
+        policy = scale * self.pi_loss_coef
+        return scale, LossWeights(policy, policy * self.beta, scale * self.v_loss_coef)
 
     def loss(
         self,

@@ -60,6 +60,7 @@ class ACER(ActorCriticAgent):
     _loss_class = AcerLoss
     _keeps_observations = True
     _usual_outputs = 3
+    _of_one_env = (*ActorCriticAgent._of_one_env, "_behaviour")
     _behaviour: list[Any]  # The policy's parameters at each step of the rollout.
 
     def __init__(

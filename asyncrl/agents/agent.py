@@ -9,11 +9,14 @@ from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
 import torch
+from numpy.typing import NDArray
 
 import asyncrl
 from asyncrl.agents.actor_learner import ActorLearner
 from asyncrl.agents.state import load_parts, share_part
 from asyncrl.agents.statistics import Statistics
+from asyncrl.episodes import Steps
+from asyncrl.masks import Legal
 from asyncrl.memory.flat import Moves
 from asyncrl.network.gradient_sum import GradientSum
 from asyncrl.replay_buffers import EpisodicReplayBuffer
@@ -68,6 +71,9 @@ class Agent(ActorLearner, abc.ABC):
     model_copies: tuple[str, ...] = ()  # Saved attributes that start as copies of `model`.
     optional_parts: tuple[str, ...] = ()  # Those that a save may lack.
     run_step = env_index = 0  # Set by the trainer before each act.
+    batch_envs = False  # Whether it wants `batch_act` for a worker's single envs too.
+    env_count = worker_count = 1  # Set by the trainer: the envs in one batch, and the workers.
+    _of_one_env: tuple[str, ...] = ()  # The attributes that hold the steps which are under way.
     sampled_statistics = Statistics()  # The trainer gives each worker's agent its own.
     progress_columns: tuple[str, ...] = ()  # The names that the agent adds to them.
     _moves = Moves.TO_SHARED
@@ -234,7 +240,8 @@ class Agent(ActorLearner, abc.ABC):
 
     def leave_worker(self) -> None:
         """This process will add no more experience."""
-        vars(self).pop("_moves", None)
+        for name in ("_moves", "env_count", "worker_count"):
+            vars(self).pop(name, None)
 
     def note_run_step(self) -> None:
         """`run_step` is new. For an agent of several, which may not act in every step."""
@@ -252,10 +259,46 @@ class Agent(ActorLearner, abc.ABC):
         """Whether the next observation has to come from the same env as the last."""
         return False
 
+    # Several envs at once.
+
+    def why_not_batched(self) -> str | None:
+        """None if it has `batch_act` and `batch_observe`."""
+        return "it acts for one env at a time"
+
+    def batched_envs(self, single_envs: int) -> int:
+        """How many of a worker's it acts for in one call."""
+        return single_envs if self.batch_envs and not self.why_not_batched() else 1
+
+    def batch_act(self, observations: Any, legal: Legal = None) -> NDArray[Any]:
+        """Choose training actions. The arguments have a row for each env, and are its to keep."""
+        raise NotImplementedError
+
+    def batch_observe(self, steps: Steps) -> None:
+        """Take in the results of the last `batch_act`."""
+        raise NotImplementedError
+
+    def can_switch_envs(self, has_learner: bool) -> bool:
+        return bool(self._of_one_env) and not self._has_own_steps()
+
+    def _has_own_steps(self) -> bool:
+        """Whether a user has replaced `act` or `observe`, which may then keep anything."""
+        modules = (getattr(x, "__module__", "") for x in (self.act, self.observe))
+        return not all(module.startswith("asyncrl.") for module in modules)
+
+    def switch_env(self, index: int) -> None:
+        """Set this env's steps aside, even between act and observe, and take up another's."""
+        fields, names = vars(self), self._of_one_env
+        aside = fields.setdefault("_set_aside", {})
+        if index not in aside and index != self.env_index:
+            new = vars(copy.copy(self))
+            aside[index] = {name: new[name] for name in names if name in new}
+        aside[self.env_index] = {name: fields.pop(name) for name in names if name in fields}
+        fields.update(aside.pop(index), env_index=index)
+
     # Synchronous training: workers collect gradients for a round, and one update follows.
 
     def round_length(self) -> int:
-        """The steps that each worker takes in a round. 0 if it cannot be synchronous."""
+        """The steps of a round, in each of `env_count` envs. 0 if it cannot be synchronous."""
         return 0
 
     def make_gradient_total(self) -> torch.Tensor:

@@ -50,6 +50,7 @@ class AsyncQ(RolloutAgent):
     _averages: ClassVar = {"average_q": "mean_q", "average_loss": "loss"}
     _loss_class = TdLoss
     _keeps_observations = True
+    _of_one_env = (*RolloutAgent._of_one_env, "_q_sum")
     _target_is_due: bool
 
     def __init__(

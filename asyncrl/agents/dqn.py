@@ -167,6 +167,7 @@ class DQN(ApeXAgent):
             self._histories.end((self.training, self.env_index))
         if not self.training:
             return
+        self.explorer.env_index = self.env_index
         if self._sender:
             self._send_step(obs, reward, done, reset, info)
             return

@@ -95,6 +95,7 @@ class NetworkAgent(Agent):
 
     def forget_rollout(self) -> None:
         self._choice = BackendChoice(self._choice.requested)
+        vars(self).pop("_set_aside", None)
         self._normalization = find_normalization(self.model)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class ReplayAgent(NetworkAgent):
     optional_parts = ("progress", "explorer", "pretraining")
     needs_learner = counts_updates = True
     _of_one_process: tuple[str, ...] = ("_env_hindsight",)
+    _of_one_env = ("_last",)
     _needs_distribution = False
 
     replay_buffer: ReplayBuffer

@@ -42,6 +42,10 @@ class RolloutAgent(NetworkAgent):
     }
     _keeps_observations = False  # If not, a rollout has only its last one.
     _of_one_process = ("_outbox", "_gradient_sum")
+    _of_one_env: tuple[str, ...] = (
+        *("_choice", "_networks", "_memories", "_first_memory", "_version", "_rollout_length"),
+        *("_observations", "_actions", "_masks", "_rewards", "_inputs"),
+    )
     _gradient_sum: GradientSum | None = None  # Set in synchronous training.
     _networks: Networks  # Those of the rollout that is under way.
     _memories: dict[int, Any]  # Each env's recurrent state between rollouts.
@@ -144,7 +148,7 @@ class RolloutAgent(NetworkAgent):
     def _update(
         self,
         loss: Loss,
-        rollout: Window | None = None,
+        rollout: Any = None,
         accumulate: bool = False,
         averages: Collection[str] | None = None,
     ) -> bool:
@@ -251,6 +255,10 @@ class RolloutAgent(NetworkAgent):
         return run_sequence(self.model, batch, None, 1)[0] if self.recurrent else self.model(batch)
 
     # For the trainer.
+
+    def can_switch_envs(self, has_learner: bool) -> bool:
+        """Each env has networks of its own, and a learner on a GPU must be the only one."""
+        return super().can_switch_envs(has_learner) and (has_learner or self.device == CPU)
 
     def round_length(self) -> int:
         return 0 if self.needs_learner else self.t_max

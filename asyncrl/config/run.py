@@ -43,7 +43,7 @@ class RunConfig:
     processes: int | None = setting(
         None, "how many workers play", 1, MAX_WORKERS, shown="one a core, or one a CPU on Ray"
     )
-    envs_per_worker: int = setting(1, "envs that each worker plays in turn", 1, 256)
+    envs_per_worker: int = setting(1, "envs that each worker plays", 1, 256)
     synchronous: bool = setting(False, "make one update from all workers' rollouts, as A2C does")
     ray: str | None = setting(
         None, "play on Ray: the head's host:port, auto, or local", metavar="ADDRESS"

@@ -30,7 +30,7 @@ class EnvTemplate:
 
     def copy(self) -> Any:
         twin, _, is_certain = _copy(self._env)
-        if not (is_certain or self._has_passed_trial):
+        if not (is_certain or self._has_passed_trial or isinstance(twin, gym.vector.VectorEnv)):
             _require_same_game(self._env)
             self._has_passed_trial = True
         # Or all copies would play the same games.

@@ -12,18 +12,21 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
+from gymnasium.vector import VectorEnv
 
 from asyncrl.config.options import did_you_mean
-from asyncrl.episodes import require_single, wrappers_of
+from asyncrl.episodes import wrappers_of
 from asyncrl.errors import MisfitError
 from asyncrl.learner import env_ids
 from asyncrl.learner.env_copies import EnvTemplate
 from asyncrl.named import import_module_of, module_of
 from asyncrl.typed import convert
+from asyncrl.vector_envs import as_single
 from asyncrl.wrappers import atari_wrappers
 from asyncrl.wrappers.base import require_frames
 
 _LONGEST_EPISODE = 10_000  # A greedy agent can play for ever.
+_OF_A_VECTOR = ("num_envs", "vectorization_mode", "vector_kwargs")
 
 
 class EnvMaker:
@@ -32,6 +35,7 @@ class EnvMaker:
     Attributes:
         name: The text that named it, if any did.
         folder: Where its module was looked for, besides Python's path.
+        is_vector: Whether training gets a vector env. Sure only once it has made an env.
         wrap: Called as (env, test), for a preset's wrappers.
     """
 
@@ -42,26 +46,33 @@ class EnvMaker:
         max_episode_len: int | None = None,
         folder: str | None = None,
     ) -> None:
-        require_single(env)
-        self._env: Any = EnvTemplate(env) if isinstance(env, gym.Env) else env
+        is_made = isinstance(as_single(env), gym.Env)
+        self._env: Any = EnvTemplate(env) if is_made else env
         self.arguments = dict(arguments or {})
         self.max_episode_len = max_episode_len
         self.name = env if isinstance(env, str) else None
         self.folder = (folder or os.getcwd()) if self.name and ":" in self.name else None
         self.is_atari = self.name is not None and not self.folder and env_ids.is_atari(self.name)
+        self.is_vector = "num_envs" in self.arguments
         self.wrap: Callable[[Any, bool], Any] | None = None
         self._label = self.name or getattr(env, "__name__", type(env).__name__)
-        if not (self.name or callable(env) or isinstance(env, gym.Env)):
+        if not (self.name or callable(env) or is_made):
             raise TypeError(
                 f"env is {env!r}; pass an id, a Gymnasium env, or a function that makes one."
             )
-        if self.arguments and isinstance(env, gym.Env):
+        if self.arguments and is_made:
             raise ValueError("env_args are for making an env; pass its class or its id instead.")
 
     def __call__(self, index: int = 0, test: bool = False, frames: bool = False) -> Any:
-        """With `frames`, its `render` gives pictures."""
+        """With `frames`, its `render` gives pictures. Only training gets a vector env."""
         env = self._make(test, frames)
-        require_single(env)
+        self.is_vector = self.is_vector or isinstance(env, VectorEnv)
+        if isinstance(env, VectorEnv) and not test:
+            if self.max_episode_len or self.wrap:
+                setting = "max_episode_len" if self.max_episode_len else "this preset"
+                raise MisfitError(f"{setting} is for single envs, not {env}; leave it out.")
+            return env
+        env = as_single(env)
         if not isinstance(env, gym.Env):
             raise MisfitError(f"{self._label} gave {env!r}; it must return a gymnasium.Env.")
         for space in ("observation_space", "action_space"):
@@ -124,8 +135,11 @@ class EnvMaker:
         factory = self._env if self.name is None else _find_factory(self.name, self.folder)
         if factory is not None:
             return self._call(factory, {"test": test, **drawing})
+        name, arguments = self._label.rpartition(":")[2], self.arguments | drawing
         try:
-            return gym.make(self._label.rpartition(":")[2], **self.arguments | drawing)
+            if "num_envs" in arguments and not test:
+                return gym.make_vec(name, **arguments)
+            return gym.make(name, **{k: x for k, x in arguments.items() if k not in _OF_A_VECTOR})
         except TypeError as error:
             if "unexpected keyword argument" not in str(error):
                 raise

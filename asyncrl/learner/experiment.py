@@ -35,6 +35,7 @@ from asyncrl.storage.saved_agent import (
     was_deterministic,
 )
 from asyncrl.utils import set_random_seed
+from asyncrl.vector_envs import as_single
 
 _logger = logging.getLogger(__name__)
 _ONLY_FOR_TRAINING = ("demonstrations", "imitation", "gpu")
@@ -86,7 +87,7 @@ class Experiment:
         maker, is_new = self._find_env(), not (source and source.path.is_dir())
         if is_new and maker.arguments:
             self.config["env_args"] = maker.convert_arguments()
-        with maker() as first:
+        with as_single(maker()) as first:
             self.spaces = Spaces(numeric_part(first.observation_space), first.action_space)
             self.is_atari = maker.is_atari
             if is_new and gathers_statistics(first):  # The model keeps them, so they are saved.
@@ -191,7 +192,7 @@ class Experiment:
             raise ValueError(
                 f"{outdir} already holds a run. Go on with {load}, or choose another outdir."
             )
-        config = training.completed(training.moved(self.config, options), self.is_atari)
+        config = training.completed(training.moved(self.config, options), maker)
         for name in ("ray", "mirror"):
             if self._source and name not in options:
                 trust.require_trusted_address(self._source.path, name, config.get(name))

@@ -1,5 +1,6 @@
 """From a run's settings to a call of the trainer."""
 
+import contextlib
 import math
 import os
 from typing import Any
@@ -35,9 +36,9 @@ def moved(config: Config, changes: Config) -> Config:
     return {name: x for name, x in config.items() if name not in stale} | changes
 
 
-def completed(config: Config, is_atari: bool) -> Config:
+def completed(config: Config, maker: EnvMaker) -> Config:
     """With the defaults filled in, so that a file of it repeats the run on any machine."""
-    usual = _USUAL | (_FOR_ATARI if is_atari else {})
+    usual = _USUAL | (_FOR_ATARI if maker.is_atari else {})
     if "eval_steps" in config:
         usual = {name: value for name, value in usual.items() if name != "eval_episodes"}
     config = config | {name: config.get(name, value) for name, value in usual.items()}
@@ -54,8 +55,8 @@ def completed(config: Config, is_atari: bool) -> Config:
     workers = max(min(cores - 1, _MOST_ACTORS), 1) if is_dqn else cores
     if config.get("ray", OFF) == OFF:  # Or there is one for each of the cluster's CPUs.
         config.setdefault("workers", workers)
-    envs = 1 if is_dqn else max((_ATARI_ENVS if is_atari else _ENVS) // config.get("workers", 2), 1)
-    config.setdefault("envs_per_worker", envs)
+    envs = 1 if is_dqn or maker.is_vector else _ATARI_ENVS if maker.is_atari else _ENVS
+    config.setdefault("envs_per_worker", max(envs // config.get("workers", 2), 1))
     return config
 
 
@@ -74,7 +75,7 @@ def train(config: Config, make_env: EnvMaker, hooks: list[Any], **options: Any) 
     if mode == "in-process":
         for name in _IN_PROCESS:
             settings.pop(fields.get(name, name), None)
-        with make_env() as env, make_env(test=True) as eval_env:
+        with contextlib.closing(make_env()) as env, make_env(test=True) as eval_env:
             options |= {"env": env, "eval_env": eval_env, "step_hooks": hooks}
             experiments.train_agent_with_evaluation(**options, **settings)
     else:

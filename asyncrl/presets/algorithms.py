@@ -25,6 +25,7 @@ from asyncrl.presets.parts import AcerOptions, DqnOptions
 from asyncrl.presets.sizes import build_if_it_fits, checked_sizes
 from asyncrl.presets.unused import unused_settings
 from asyncrl.typed import converted, is_plain, kinds_of, typed
+from asyncrl.vector_envs import as_single
 
 _OPTIONS: dict[str, Any] = {"ACER": AcerOptions, "DQN": DqnOptions}  # By family.
 
@@ -32,7 +33,7 @@ _OPTIONS: dict[str, Any] = {"ACER": AcerOptions, "DQN": DqnOptions}  # By family
 @typed
 def make_agent(
     algorithm: str | type,
-    env: gym.Env[Any, Any],
+    env: gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any],
     *,
     lr: float | None = None,
     hidden_sizes: Sequence[int] | None = None,
@@ -61,6 +62,7 @@ def make_agent(
             `prioritized`, `num_steps`, `start_epsilon`, `final_epsilon`, `final_exploration_steps`,
             `temperature`, `hindsight=True`, and an `explorer` by name.
     """
+    env = as_single(env)
     name, kinds = algorithm_of(algorithm), kinds_of(*declarations(algorithm))
     recipe, is_box = RECIPES[name], isinstance(env.action_space, gym.spaces.Box)
     require_served(recipe.family, env.action_space)

@@ -10,11 +10,9 @@ import pytest
 import torch
 from gymnasium import spaces
 from parallel_games import Meet
-from toys import Cue, train
 
 from asyncrl import Learner, multiagent
 from asyncrl.experiments import (
-    eval_performance,
     record_demonstrations,
     train_agent_with_evaluation,
 )
@@ -208,22 +206,6 @@ def test_players_observations_are_read_as_a_single_agents_are(tmp_path):
     assert (tmp_path / "a/20_finish").exists()
     with pytest.raises(ValueError, match=r"Player 'a': The env's observation\[1\] is"):
         multiagent.train_async(tmp_path / "b", 1, lambda *_: Overflowing(), team, steps=20)
-
-
-def test_a_vector_env_is_refused_on_every_way_in(tmp_path):
-    def vector(*_):
-        return gym.vector.SyncVectorEnv([Cue, Cue])
-
-    agent = agent_for("a3c", Cue())
-    for use in [
-        lambda: train(tmp_path / "a", make_env=vector),
-        lambda: trained("a3c", vector(), tmp_path / "b", agent=agent),
-        lambda: eval_performance(vector(), agent, None, 1),
-        lambda: Learner("a3c", vector),
-        lambda: Learner("a3c", vector()),
-    ]:
-        with pytest.raises(ValueError, match="is a vector env; pass a single env"):
-            use()
 
 
 def acting_in(low, high, dtype=np.float32):

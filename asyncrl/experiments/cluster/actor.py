@@ -18,7 +18,8 @@ from asyncrl.experiments.shared import messages
 from asyncrl.experiments.shared.counters import RUNNING, STOPPING, SharedCounters
 from asyncrl.experiments.shared.packing import Packer
 from asyncrl.experiments.workers.cpu import use_one_core
-from asyncrl.experiments.workers.worker import Assignment, Worker
+from asyncrl.experiments.workers.evaluator import Assignment
+from asyncrl.experiments.workers.worker import Worker
 from asyncrl.replay_buffers.rollout import Outbox, Rollout
 
 _SECONDS_BETWEEN_REPORTS = 1  # While it is busy, as in an evaluation.

@@ -16,7 +16,7 @@ from asyncrl.experiments.cluster.tasks import Report, Task, pack
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.shared import messages
 from asyncrl.experiments.shared.counters import stall_seconds
-from asyncrl.experiments.workers.worker import Assignment
+from asyncrl.experiments.workers.evaluator import Assignment
 from asyncrl.utils.seeds import derive_seed
 
 _logger = logging.getLogger("asyncrl.experiments")

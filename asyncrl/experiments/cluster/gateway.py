@@ -18,7 +18,7 @@ from asyncrl.experiments.shared import messages
 from asyncrl.experiments.shared.counters import RUNNING, STOPPING, SharedCounters
 from asyncrl.experiments.shared.hyperparameters import SettingsView
 from asyncrl.experiments.workers.evaluation_clock import EvaluationClock
-from asyncrl.experiments.workers.worker import Assignment
+from asyncrl.experiments.workers.evaluator import Assignment
 from asyncrl.utils import available_cores
 
 # A task of fewer steps is mostly Ray's overhead, and one of more adds to the lag.

@@ -1,5 +1,6 @@
 """The shared memory through which a run's processes coordinate, without locks."""
 
+import copy
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class SharedCounters:
         self.steps, self.first_step = SharedCounter(first_step), first_step
         self.settings = SharedSettings(job.process_count, agent)
         self.gradient_total = agent.make_gradient_total() if settings.synchronous else None
-        self.round_length = agent.round_length()
+        self.round_length = _round_length(job) if settings.synchronous else 0
         self.rollout_queue = RolloutQueue(settings.workers) if job.sends_rollouts else None
         cells = torch.zeros(job.process_count + 1, _CACHE_LINE).long().share_memory_()
         self.__setstate__({"_cells": cells})
@@ -48,6 +49,14 @@ class SharedCounters:
         self.phase, self.heartbeats = cells[:1], cells[_CACHE_LINE::_CACHE_LINE]
         self.turn, self.rounds = cells[1:2], cells[_CACHE_LINE + 1 :: _CACHE_LINE]
         self.actors_ended, self.hooked = cells[2:3], cells[3:4]
+
+
+def _round_length(job: Job) -> int:
+    """The steps of one worker, over all its envs."""
+    agent, settings = copy.copy(job.agent), job.settings
+    agent.worker_count = settings.workers
+    agent.env_count = agent.batched_envs(settings.envs_per_worker)
+    return agent.round_length() * agent.env_count
 
 
 def stall_seconds(job: Job, is_ready: bool) -> float:

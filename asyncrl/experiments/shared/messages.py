@@ -37,6 +37,12 @@ class GameEnded(NamedTuple):
     info: Numbers
 
 
+class GamesEnded(NamedTuple):
+    """Games that ended in one step of a vector env. A message for each would cost too much."""
+
+    games: list[GameEnded]
+
+
 class Measured(NamedTuple):
     """The means of the agent's sampled statistics since the last such message."""
 

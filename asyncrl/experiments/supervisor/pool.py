@@ -17,7 +17,7 @@ from asyncrl.experiments.shared.counters import STARTING, STOPPING, SharedCounte
 from asyncrl.experiments.shared.signals import STACK_SIGNAL, held_for_child
 from asyncrl.experiments.supervisor.fork_server import ForkServer
 from asyncrl.experiments.supervisor.worker_main import WorkerArguments, worker_main
-from asyncrl.experiments.workers.worker import Assignment
+from asyncrl.experiments.workers.evaluator import Assignment
 
 _POLL_SECONDS = 0.05
 _LONGEST_TICK = 0.5

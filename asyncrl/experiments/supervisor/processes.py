@@ -69,8 +69,8 @@ class Supervisor(Run):
                     self._failure = self._failure or WorkerError(reason)
                 case messages.Relayed(actor, received):
                     for item in received:
-                        is_game = isinstance(item, messages.GameBegan | messages.GameEnded)
-                        self._handle(actor if is_game else index, item)
+                        of_games = messages.GameBegan, messages.GameEnded, messages.GamesEnded
+                        self._handle(actor if isinstance(item, of_games) else index, item)
                 case _:
                     self._handle(index, message)
 

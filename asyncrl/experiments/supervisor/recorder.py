@@ -94,6 +94,9 @@ class Recorder:
                 row = step, round(self.elapsed, 2), worker, score, length
                 self._folder.add_episode(*row)
                 self._callbacks.tell("on_episode_end", callbacks.Episode(*row, success, info))
+            case messages.GamesEnded(games):
+                for game in games:
+                    self.record(worker, game)
             case messages.Noted(metadata):
                 self._agent.metadata.update(metadata)
             case messages.GameBegan(step, info):

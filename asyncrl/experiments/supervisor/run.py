@@ -18,8 +18,8 @@ from asyncrl.experiments.store.replay_files import TransitionJournal
 from asyncrl.experiments.store.run_folder import RunFolder, holds_results
 from asyncrl.experiments.supervisor.dispatcher import Dispatcher
 from asyncrl.experiments.supervisor.recorder import Recorder
+from asyncrl.experiments.workers.evaluator import Assignment
 from asyncrl.experiments.workers.profile import format_profile
-from asyncrl.experiments.workers.worker import Assignment
 from asyncrl.utils.seeds import derive_seed
 
 

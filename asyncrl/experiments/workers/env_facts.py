@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncrl import masks, normalized
-from asyncrl.episodes import Player
 from asyncrl.errors import MisfitError
 from asyncrl.experiments.shared import messages
 from asyncrl.nn import RunningNormalization
@@ -34,13 +33,13 @@ class EnvFacts:
             )
         self._note(normalized.KEY)
 
-    def note_start(self, player: Player, is_first_worker: bool) -> None:
+    def note_start(self, player: Any, env: Any, is_first_worker: bool) -> None:
         self.note_masks(player)
-        whole = getattr(player.env, "observation_space", None)
+        whole = getattr(env, "observation_space", None)
         if is_first_worker and (text := describe_left_out(whole, player.observation_space)):
             _logger.warning("%s", text)
 
-    def note_masks(self, player: Player) -> None:
+    def note_masks(self, player: Any) -> None:
         if player.has_masked:
             self._note(masks.TRAINED_WITH)
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from asyncrl.episodes import Steps
 from asyncrl.experiments.shared.messages import Profiled
 
 ENV_STEP, ENV_RESET = "env.step", "env.reset"
@@ -28,7 +29,8 @@ class Profiler:
             start = time.thread_time()
             result = function(*args)
             self._seconds[stage] += time.thread_time() - start
-            self._steps += stage == ENV_STEP
+            if stage == ENV_STEP:
+                self._steps += len(result[0].envs) if isinstance(result[0], Steps) else 1
             return result
 
         return call

@@ -37,7 +37,8 @@ class SynchronousWorker(Worker):
                 yield step
             if agent.is_mid_rollout():
                 agent.end_rollout(self._players[agent.env_index].obs)
-                self._next_env()
+                if agent.env_count == 1:
+                    self._next_env()
             if not self._finish_round(number, own[-1] if own else 0, stop):
                 return
             if index == workers - 1:

@@ -1,76 +1,53 @@
 """The loop that every worker runs."""
 
-import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from gymnasium.vector import VectorEnv
 
 from asyncrl.agents.agent import LastStep
-from asyncrl.agents.statistics import Statistics
 from asyncrl.callbacks import StopRun
-from asyncrl.episodes import Game, Player, game_goes_on, seed_unless_seeded
+from asyncrl.episodes import Game, Player, game_goes_on
 from asyncrl.errors import MisfitError
 from asyncrl.experiments.curves import Sampler
-from asyncrl.experiments.evaluation import numbers_in, play_games, summarise, try_both_ways
-from asyncrl.experiments.job import Job
+from asyncrl.experiments.evaluation import numbers_in
 from asyncrl.experiments.shared import messages
-from asyncrl.experiments.shared.counters import RUNNING, STARTING, STOPPING, SharedCounters
+from asyncrl.experiments.shared.counters import RUNNING, STARTING
 from asyncrl.experiments.shared.hyperparameters import SettingsView
-from asyncrl.experiments.store.replay_files import (
-    EpisodeJournal,
-    check_room,
-    check_storable,
-)
+from asyncrl.experiments.store.replay_files import EpisodeJournal, check_room, check_storable
 from asyncrl.experiments.workers import profile as stages
+from asyncrl.experiments.workers.batching import AllAtOnce, OneByOne, Together, check_vector_env
 from asyncrl.experiments.workers.env_facts import EnvFacts
 from asyncrl.experiments.workers.evaluation_clock import EvaluationClock
+from asyncrl.experiments.workers.evaluator import ENV, TRAINING, Evaluator, env_statistics
 from asyncrl.experiments.workers.learner import pace, pretrain
 from asyncrl.experiments.workers.rollout_learner import LocalOutbox
+from asyncrl.experiments.workers.vector_player import VectorPlayer
 from asyncrl.replay_buffers.rollout import Outbox
 from asyncrl.utils.seeds import derive_seed, seed_generators, separate_stream
-
-_TRAINING, _ENV, _EVALUATION = range(3)  # Keys of a worker's random streams.
-
-
-class Assignment(NamedTuple):
-    """What sets one worker apart."""
-
-    number: int
-    seed: int
-    evaluations: dict[int, messages.Files]  # Snapshots that a crash or a stop left unplayed.
-    replay_files: list[Path]
-    elapsed: float = 0.0  # The run's, when the worker starts.
+from asyncrl.vector_envs import as_single
 
 
-class Worker:
-    def __init__(
-        self,
-        job: Job,
-        counters: SharedCounters,
-        assignment: Assignment,
-        send: Callable[[Any], None],
-    ) -> None:
-        self._job, self._settings, self._counters, self._send = job, job.settings, counters, send
-        self._index, self._seed, self._unplayed, self._replay_files, self._elapsed = assignment
-        self._agent = job.agent
-        self._players: list[Player] = []
-        self._test_player: Player | None = None
+class Worker(Evaluator):
+    _players: list[Any]  # One `VectorPlayer`, or a `Player` for each env.
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        settings = self._settings
         self._journal: EpisodeJournal | None = None
-        self._profiler = stages.Profiler() if job.settings.profile else None
-        self._cleanup = contextlib.ExitStack()
-        self._hooks = list(job.step_hooks)
+        self._hooks = list(self._job.step_hooks)
+        self._shares_settings = bool(self._job.step_hooks or self._job.evaluation_hooks)
         periodic = [
-            (job.settings.eval_interval, self._begin_evaluation),
-            (job.settings.checkpoint_freq, self._checkpoint),
+            (settings.eval_interval, self._begin_evaluation),
+            (settings.checkpoint_freq, self._checkpoint),
         ]
-        self._periodic = [
-            (interval, periodic_call) for interval, periodic_call in periodic if interval
-        ]
+        self._periodic = [(interval, call) for interval, call in periodic if interval]
 
     def run(self) -> None:
         with self._cleanup:
-            seed_generators(derive_seed(self._seed, _TRAINING))
+            seed_generators(derive_seed(self._seed, TRAINING))
             self._make_agent()
             try:
                 self._get_ready()
@@ -89,23 +66,35 @@ class Worker:
             self._send(messages.Finished())
 
     def _train(self) -> None:
-        """Play the envs in turn, one rollout each, until the steps run out."""
-        agent, heartbeats, index = self._agent, self._counters.heartbeats, self._index
-        timed = self._profiler.timed if self._profiler else lambda _, function: function
-        act = timed(stages.ACT, agent.act)
-        observe = timed(stages.OBSERVE, agent.observe)
-        step_env = timed(stages.ENV_STEP, Player.step)
-        reset_env = timed(stages.ENV_RESET, self._reset)
-        hooks = [timed(stages.HOOKS, hook) for hook in self._hooks]
-        step, shares_settings = 0, bool(self._job.step_hooks or self._job.evaluation_hooks)
+        agent, player = self._agent, self._players[0]
         pretrain(agent, self._job.has_learner, self._keep_going)
-        for player in self._players:
-            self._report_start(player, self._counters.first_step)
         self._evaluation_clock = EvaluationClock(self._settings.eval_seconds, self._elapsed)
-        sampler = Sampler(agent, self._counters.first_step, self._settings.steps, self._send)
-        clock = time.monotonic
+        self._sampler = Sampler(agent, self._counters.first_step, self._settings.steps, self._send)
+        self._hooks = [self._timed(stages.HOOKS, hook) for hook in self._hooks]
         if self._profiler:
             self._profiler.start()
+        step = self._play_vector(player) if isinstance(player, VectorPlayer) else self._play()
+        if step:
+            self._shared_settings.exchange(self._index, step)
+            self._sampler.report()
+            self._send(self._sampler.count_updates())
+        if self._profiler:
+            self._profiler.pause()
+            self._send(self._profiler.report())
+
+    def _play(self) -> int:
+        """Play the envs in turn, for a rollout each or a step each. Returns the last step."""
+        agent, heartbeats, index, step = self._agent, self._counters.heartbeats, self._index, 0
+        is_batched = agent.env_count > 1
+        actor = Together(agent, self._players) if is_batched else agent
+        act, observe = (
+            self._timed(stages.ACT, actor.act),
+            self._timed(stages.OBSERVE, actor.observe),
+        )
+        step_env = self._timed(stages.ENV_STEP, Player.step)
+        reset_env = self._timed(stages.ENV_RESET, self._reset)
+        for player in self._players:
+            self._report_start(player.info, self._counters.first_step)
         for step in self._claim_steps():
             heartbeats[index] += 1
             agent.run_step, player = step, self._players[agent.env_index]
@@ -113,13 +102,9 @@ class Worker:
             reward, done, reset, game = step_env(player, action)
             observe(player.obs, reward, done, reset, player.info)
             if game:
-                self._report_end(player, game, step)
-            for hook in hooks:
-                agent.last_step = LastStep(action, reward, done, reset)
-                try:
-                    hook(player.env, agent, step)
-                except StopRun as stop:
-                    self._stop(stop)
+                self._send(self._game_ended(player, game, player.info, step))
+            if self._hooks:
+                self._call_hooks(player.env, LastStep(action, reward, done, reset), step)
             for interval, periodic_call in self._periodic:
                 if step % interval == 0:
                     periodic_call(step)
@@ -127,21 +112,71 @@ class Worker:
                 reset_env(player)
             if not agent.is_mid_rollout():
                 self._next_env()
-                if shares_settings:
-                    self._share_settings(step)
-                if step >= sampler.next_step or clock() >= sampler.next_time:
-                    if self._job.has_callbacks:  # They may have changed a setting.
-                        self._share_settings(step)
-                    sampler.sample(step)
-                    if index == 0 and not self._settings.synchronous:
-                        self._evaluate_if_time(step)
-        if step:
-            self._shared_settings.exchange(index, step)
-            sampler.report()
-            self._send(sampler.count_updates())
-        if self._profiler:
-            self._profiler.pause()
-            self._send(self._profiler.report())
+                self._between_rollouts(step)
+            elif is_batched:
+                self._next_env()
+        return step
+
+    def _play_vector(self, player: VectorPlayer) -> int:
+        """At the run's end, an env that is left without a step number steps for nothing."""
+        agent, claimed, step = self._agent, self._claim_steps(), self._counters.first_step
+        actor = (OneByOne if agent.why_not_batched() else AllAtOnce)(agent, player)
+        act, observe = (
+            self._timed(stages.ACT, actor.act),
+            self._timed(stages.OBSERVE, actor.observe),
+        )
+        step_env = self._timed(stages.ENV_STEP, player.step)
+        while numbers := list(itertools.islice(claimed, len(player.envs))):
+            self._counters.heartbeats[self._index] += 1
+            for env in player.began.tolist() if self._job.reports_starts else ():
+                self._report_start(player.info(env), step)
+            actions = act(numbers)
+            steps, games = step_env(actions)
+            observe(steps, numbers)
+            if ends := [
+                self._game_ended(player, game, info, numbers[row])
+                for row, (game, info) in games.items()
+                if row < len(numbers)
+            ]:
+                self._send(messages.GamesEnded(ends))
+            if self._hooks:
+                taken = actions.tolist() if actions.ndim == 1 else actions
+                columns = steps.envs, steps.rewards, steps.done, steps.reset
+                rows = zip(numbers, taken, *(x.tolist() for x in columns), strict=False)
+                for agent.run_step, action, env, reward, done, reset in rows:
+                    actor.show(env)
+                    last_step = LastStep(action, reward, done, reset)
+                    self._call_hooks(player.env, last_step, agent.run_step)
+            for interval, periodic_call in self._periodic:
+                for due in [number for number in numbers if number % interval == 0]:
+                    periodic_call(due)
+            step = numbers[-1]
+            if self._journal and games:
+                self._journal.save_if_due()
+            if not actor.is_mid_rollout():
+                self._between_rollouts(step)
+        return step * (step > self._counters.first_step)
+
+    def _call_hooks(self, env: Any, last_step: LastStep, step: int) -> None:
+        for hook in self._hooks:
+            self._agent.last_step = last_step
+            try:
+                hook(env, self._agent, step)
+            except StopRun as stop:
+                self._stop(stop)
+
+    def _between_rollouts(self, step: int) -> None:
+        if self._shares_settings:
+            self._share_settings(step)
+        if step >= self._sampler.next_step or time.monotonic() >= self._sampler.next_time:
+            if self._job.has_callbacks:  # They may have changed a setting.
+                self._share_settings(step)
+            self._sampler.sample(step)
+            if self._index == 0 and not self._settings.synchronous:
+                self._evaluate_if_time(step)
+
+    def _timed(self, stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self._profiler.timed(stage, function) if self._profiler else function
 
     def _claim_steps(self) -> Iterator[int]:
         phase, claim, last = (
@@ -157,9 +192,6 @@ class Worker:
         ):
             yield step
 
-    def _share_settings(self, step: int) -> None:
-        self._shared_settings.exchange(self._index, step)
-
     def _next_env(self) -> None:
         self._agent.env_index = (self._agent.env_index + 1) % len(self._players)
 
@@ -169,20 +201,16 @@ class Worker:
         is_new_game = not game_goes_on(player.info)
         player.reset()
         if is_new_game:
-            self._report_start(player, self._agent.run_step)
+            self._report_start(player.info, self._agent.run_step)
 
-    def _report_start(self, player: Player, step: int) -> None:
+    def _report_start(self, info: dict[str, Any], step: int) -> None:
         if self._job.reports_starts:
-            self._send(messages.GameBegan(step, numbers_in(player.info)))
+            self._send(messages.GameBegan(step, numbers_in(info)))
 
-    def _report_end(self, player: Player, game: Game, step: int) -> None:
+    def _game_ended(self, player: Any, game: Game, info: Any, step: int) -> messages.GameEnded:
         self._env_facts.note_masks(player)
-        info = numbers_in(player.info) if self._job.has_callbacks else {}
-        self._send(messages.GameEnded(step, game.score, game.steps, game.success, info))
-
-    def _stop(self, stop: StopRun) -> None:
-        self._send(messages.StopAsked(str(stop)))
-        self._counters.phase[0] = STOPPING  # Now, before any further step.
+        numbers = numbers_in(info) if self._job.has_callbacks else {}
+        return messages.GameEnded(step, game.score, game.steps, game.success, numbers)
 
     def _make_agent(self) -> None:
         if self._job.make_agent is not None:
@@ -190,23 +218,24 @@ class Worker:
             self._agent.join_run(self._job.agent)
         seed = derive_seed(self._settings.seed_of(self._index), self._index)
         self._agent.enter_worker(self._index, seed)
+        self._agent.worker_count = self._job.remote_actors or self._settings.workers
         self._shared_settings = SettingsView(self._counters.settings, self._agent)
         self._shared_settings.adopt()
 
     def _get_ready(self) -> None:
         """Start the training envs and the replay. Raises MisfitError if they do not suit."""
-        count, buffer = self._settings.envs_per_worker, self._agent.own_replay()
         self._env_facts = EnvFacts(self._agent, self._counters.first_step == 0, self._send)
-        self._players = [self._make_player(self._index * count + k, False) for k in range(count)]
+        self._make_players()
         for k, player in enumerate(self._players):
-            self._first_reset(player, derive_seed(self._seed, _ENV, k))
-        env, obs = self._players[0].env, self._players[0].obs
-        self._env_facts.note_start(self._players[0], is_first_worker=self._index == 0)
+            self._first_reset(player, derive_seed(self._seed, ENV, k))
+        player, buffer = self._players[0], self._agent.own_replay()
+        env, obs = as_single(player.env), player.obs
+        self._env_facts.note_start(player, env, is_first_worker=self._index == 0)
         if self._checks_fit():
             with separate_stream(self._seed):
                 self._agent.check_fit(obs, env.action_space)
         if self._agent.needs_learner or self._job.sends_rollouts or buffer is not None:
-            check_storable(obs, self._players[0].observation_space)
+            check_storable(obs, player.observation_space)
         if self._job.sends_rollouts:
             self._agent.send_rollouts(self._make_outbox(), env.action_space)
         elif self._agent.shared_replay() is not None:
@@ -215,7 +244,7 @@ class Worker:
             check_room(buffer, obs, self._settings)
             self._journal = EpisodeJournal(buffer, self._index, self._replay_files, self._send)
         spaces = {"observation": str(env.observation_space), "action": str(env.action_space)}
-        names = [name for name, _ in [*self._agent.get_statistics(), *_env_statistics(env)]]
+        names = [name for name, _ in [*self._agent.get_statistics(), *env_statistics(env)]]
         self._send(messages.Ready(spaces, names))
 
     def _make_outbox(self) -> Outbox:
@@ -225,105 +254,21 @@ class Worker:
     def _checks_fit(self) -> bool:
         return self._index == 0
 
-    def _make_player(self, index: int, test: bool) -> Player:
-        self._keep_going()
-        env = self._job.make_env(index, test)
-        if not hasattr(env, "step"):
-            raise TypeError(f"make_env returned {env!r}; return a Gymnasium env.")
-        self._close_later(env)
-        own_limit = self._settings.eval_max_episode_len if test else None
-        if not test:
+    def _make_players(self) -> None:
+        agent, count = self._agent, self._settings.envs_per_worker
+        self._players = []
+        for k in range(count):
+            if isinstance(env := self._make_env(self._index * count + k, False), VectorEnv):
+                check_vector_env(self._job, agent)
+                self._players = [VectorPlayer(env, agent)]
+                agent.env_count = 1 if agent.why_not_batched() else env.num_envs
+                return
             self._env_facts.note_wrappers(env)
-        return Player(env, own_limit or self._settings.max_episode_len, self._agent)
-
-    def _close_later(self, env: Any) -> None:
-        self._cleanup.callback(env.close)
-
-    def _first_reset(self, player: Player, seed: int) -> bool:
-        """Returns False if the user has seeded the env. That seed stands."""
-        space = player.env.action_space
-        if getattr(space, "_np_random", False) is None:
-            space.seed(derive_seed(seed))
-        player.reset(first_seed := seed_unless_seeded(player.env, seed))
-        return first_seed is not None
+            self._players.append(Player(env, self._settings.max_episode_len, agent))
+        agent.env_count = agent.batched_envs(count)
 
     def _checkpoint(self, step: int) -> None:
         self._share_settings(step)
         self._send(messages.CheckpointDue(step, self._files_of(self._agent)))
         if self._journal:
             self._journal.save()
-
-    def _files_of(self, agent: Any) -> messages.Files:
-        return agent.encode_state()
-
-    def _play_snapshots(self, snapshots: dict[int, messages.Files]) -> None:
-        for step, files in snapshots.items():
-            frozen = self._agent.make_snapshot()
-            frozen.decode_state(files)
-            self._evaluate(frozen, step)
-
-    def _evaluate_if_time(self, step: int) -> None:
-        if self._evaluation_clock.is_due():
-            interval = self._settings.eval_interval
-            if not interval or step % interval:  # A multiple has just been evaluated.
-                self._begin_evaluation(step)
-            self._evaluation_clock.advance()
-
-    def _begin_evaluation(self, step: int) -> None:
-        if self._profiler:
-            self._profiler.pause()
-        self._share_settings(step)
-        frozen = self._agent.make_snapshot()
-        self._send(messages.EvaluationBegan(step, self._files_of(frozen)))
-        self._evaluate(frozen, step)
-        if self._profiler:
-            self._profiler.start()
-
-    def _evaluate(self, frozen: Any, step: int) -> None:
-        settings, seed = self._settings, derive_seed(self._seed, _EVALUATION, step)
-        infos = Statistics()
-        with separate_stream(seed):
-            if self._test_player is None:
-                self._test_player = self._make_player(self._index, test=True)
-                self._may_seed_test_env = self._first_reset(self._test_player, seed)
-            else:
-                self._test_player.reset()
-            player, length = self._test_player, (settings.eval_n_steps, settings.eval_n_episodes)
-            found = None
-            if frozen.act_deterministically is None:
-                trial_seed = seed if self._may_seed_test_env else None
-                found = try_both_ways(player, frozen, *length, trial_seed, self._keep_going)
-                _env_statistics(player.env)  # An env may count from one such call to the next.
-            games = play_games(
-                player, frozen, *length, self._keep_going, lambda x: infos.add(**numbers_in(x))
-            )
-        if not games:
-            return
-        stats = summarise(games)
-        agent_stats, env_stats = self._agent.get_statistics(), _env_statistics(player.env)
-        for hook in self._job.evaluation_hooks:
-            try:
-                hook(
-                    env=player.env,
-                    agent=self._agent,
-                    evaluator=frozen,
-                    step=step,
-                    eval_stats=stats,
-                    agent_stats=agent_stats,
-                    env_stats=env_stats,
-                )
-            except StopRun as stop:
-                self._stop(stop)
-        extra = [(name, float(value)) for name, value in [*agent_stats, *env_stats]]
-        self._report(messages.EvaluationEnded(step, stats, extra, infos.take_means(), found))
-
-    def _report(self, evaluation: messages.EvaluationEnded) -> None:
-        self._send(evaluation)
-
-    def _keep_going(self) -> bool:
-        self._counters.heartbeats[self._index] += 1
-        return self._counters.phase[0] == RUNNING
-
-
-def _env_statistics(env: Any) -> messages.Statistics:
-    return list(env.get_statistics()) if hasattr(env, "get_statistics") else []

@@ -1,0 +1,174 @@
+"""Gymnasium's vector envs: what one says about each of its envs, and its first env on its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from gymnasium.wrappers import vector as vector_wrappers
+
+from asyncrl import masks
+from asyncrl.errors import MisfitError
+
+Info = dict[str, Any]
+_CHANGE_REWARDS = gym.vector.VectorRewardWrapper, vector_wrappers.NormalizeReward
+
+
+def as_single(env: Any) -> Any:
+    """The env itself or, of a vector env, its first. Closing that closes them all."""
+    if not isinstance(env, gym.Env | VectorEnv) and hasattr(env, "step_async"):
+        raise MisfitError(
+            f"{type(env).__name__} is another library's vector env; pass a single env, or one of "
+            "Gymnasium's vector envs, as gymnasium.make_vec gives."
+        )
+    if type(env) is SyncVectorEnv:
+        return _FirstOfSync(env)
+    return _First(env) if isinstance(env, VectorEnv) else env
+
+
+def as_batch(space: Any, members: list[Any]) -> Any:
+    empty: Any = create_empty_array(space, len(members))
+    return concatenate(space, members, empty)
+
+
+def info_of(infos: Mapping[str, Any], env: int) -> Info:
+    """One env's share of a vector env's infos."""
+    return {
+        key: info_of(value, env) if isinstance(value, Mapping) else value[env]
+        for key, value in infos.items()
+        if key[:1] != "_" and _is_for(infos, key, env)
+    }
+
+
+def _is_for(infos: Mapping[str, Any], key: str, env: int) -> bool:
+    if f"_{key}" in infos:
+        return bool(infos[f"_{key}"][env])
+    return isinstance(value := infos[key], Mapping | list) or bool(getattr(value, "shape", ()))
+
+
+class Vector:
+    """Steps a vector env, and finds what its wrappers and its autoreset would hide.
+
+    Attributes:
+        paid: The last step's rewards, before any vector wrapper changed them.
+        masks: The envs' action masks now, unchecked. None if no method or info gives any.
+    """
+
+    masks: Any = None
+
+    def __init__(self, env: Any) -> None:
+        self.env, self._tap = env, None
+        if not isinstance(getattr(env, "single_action_space", None), gym.Space):
+            raise MisfitError(f"{env} has no single_action_space; set one from gymnasium.spaces.")
+        declared = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
+        self.is_declared = declared is not None
+        self.mode = AutoresetMode(declared or AutoresetMode.NEXT_STEP)
+        layers = [env]
+        while isinstance(layers[-1], VectorWrapper):
+            layers.append(layers[-1].env)
+        for layer in [x for x in layers if isinstance(x, _CHANGE_REWARDS)][-1:]:
+            self._tap = layer.env = layer.env if isinstance(layer.env, _Tap) else _Tap(layer.env)
+        if any(hasattr(x, "obs_rms") for x in layers) or self._each_has("obs_rms"):
+            raise MisfitError(
+                "The vector env has a NormalizeObservation, whose statistics would not be saved "
+                "with the weights. Leave it out, and build the agent with normalize=True."
+            )
+        self._ask = next((x.action_masks for x in layers if hasattr(x, "action_masks")), None)
+        if self._ask is None and self._each_has("action_masks"):
+            self._ask = lambda: env.unwrapped.call("action_masks")
+
+    def reset(self, seed: int | None = None, only: Any = None) -> tuple[Any, Info]:
+        """`only` says for each env whether to reset it."""
+        obs, infos = self.env.reset(
+            seed=seed, options=None if only is None else {"reset_mask": only}
+        )
+        self._read_masks(infos, only)
+        return obs, infos
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
+        obs, *arrays, infos = self.env.step(actions)
+        rewards, done, cut = map(np.array, arrays, (np.float64, bool, bool))
+        if not rewards.shape == done.shape == cut.shape == (self.env.num_envs,):
+            raise MisfitError(
+                f"The vector env's rewards and ends have the shapes {rewards.shape}, {done.shape} "
+                f"and {cut.shape}; give one number for each of its {self.env.num_envs} envs."
+            )
+        self.paid = self._tap.rewards if self._tap else rewards
+        self._read_masks(infos)
+        return obs, rewards, done, cut, infos
+
+    def last_of(self, infos: Info, env: int) -> tuple[Any, Info]:
+        """The observation and the info that ended an episode, in the same-step mode."""
+        if "final_obs" not in infos:
+            raise MisfitError(
+                "The vector env resets in the same step, but its info has no 'final_obs'. Put each "
+                "episode's last observation there, or correct its metadata['autoreset_mode']."
+            )
+        final = infos["final_obs"]
+        is_listed = isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object)
+        obs = (final if is_listed else list(iterate(self.env.observation_space, final)))[env]
+        return obs, info_of(infos, env).get("final_info") or {}
+
+    def _each_has(self, name: str) -> bool:
+        call = getattr(self.env.unwrapped, "call", None)
+        return call is not None and all(call("has_wrapper_attr", name))
+
+    def _read_masks(self, infos: Info, only: Any = None) -> None:
+        earlier, envs = self.masks, range(self.env.num_envs)
+        if masks.KEY in infos:
+            given = {key: x for key, x in infos.items() if key in (masks.KEY, f"_{masks.KEY}")}
+            self.masks = [info_of(given, env).get(masks.KEY) for env in envs]
+        else:
+            self.masks = self._ask and self._ask()
+        if only is not None and earlier is not None and self.masks is not None:
+            self.masks = [(self.masks if only[env] else earlier)[env] for env in envs]
+
+
+class _Tap(VectorWrapper):
+    def step(self, actions: Any) -> Any:
+        result = self.env.step(actions)
+        self.rewards = np.array(result[1], np.float64)
+        return result
+
+
+class _FirstOfSync(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, vector: Any) -> None:
+        super().__init__(vector.envs[0])
+        self._vector = vector
+
+    def close(self) -> None:
+        self._vector.close()
+
+
+class _First(gym.Env[Any, Any]):
+    """The others must step too. They take the same action, or else their first legal one."""
+
+    def __init__(self, env: Any) -> None:
+        self._vector, self.metadata, self.render_mode = Vector(env), env.metadata, env.render_mode
+        self.observation_space = env.single_observation_space
+        self.action_space = env.single_action_space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Info]:
+        return self._own(*self._vector.reset(seed))
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
+        vector, space, count = self._vector, self.action_space, self._vector.env.num_envs
+        actions = [action] * count
+        if vector.masks is not None:
+            actions[1:] = [masks.first_legal(x, space, action) for x in vector.masks[1:]]
+        obs, _, done, cut, infos = vector.step(as_batch(space, actions))
+        is_hidden = (done[0] or cut[0]) and vector.mode is AutoresetMode.SAME_STEP
+        obs, info = vector.last_of(infos, 0) if is_hidden else self._own(obs, infos)
+        return obs, float(vector.paid[0]), bool(done[0]), bool(cut[0]), info
+
+    def render(self) -> Any:
+        return self._vector.env.render()[0]
+
+    def close(self) -> None:
+        self._vector.env.close()
+
+    def _own(self, obs: Any, infos: Info) -> tuple[Any, Info]:
+        mask = {} if self._vector.masks is None else {masks.KEY: self._vector.masks[0]}
+        return next(iterate(self._vector.env.observation_space, obs)), info_of(infos, 0) | mask
