@@ -40,7 +40,7 @@ def train(algorithm: str, task: str, seed: int, outdir: Path) -> tuple[float, fl
     utils.set_random_seed(seed)
     name = algorithm.removesuffix("-preset")
     flags = {"gamma": GAMMA_FOR_PENDULUMS[name]} if "Pendulum" in task else {}
-    flags |= {"act_deterministically": True} if name in ("a3c", "acer", "impala") else {}
+    flags |= {"act_deterministically": True} if name in ("a3c", "ppo", "acer", "impala") else {}
     agent = presets.make_agent(name, make_env(0, False), **flags)
     start = time.monotonic()
     experiments.train_agent_async(

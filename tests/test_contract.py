@@ -15,6 +15,7 @@ from asyncrl.presets import ALGORITHMS, make_agent
 # For Cue, and for a short run. An agent takes those that it has.
 QUICK = {"gamma": 0.5, "t_max": 5, "replay_start_size": 50, "n_times_replay": 1}
 QUICK |= {"target_update_interval": 50, "minibatch_size": 16}
+OF_PPO = {"update_interval": 64, "minibatch_size": 32, "epochs": 2}
 MODES = get_args(KEYS["mode"].kind)
 HAVE_A_LEARNER = ("dqn", "impala")
 STEPS = 1500
@@ -23,6 +24,7 @@ STEPS = 1500
 def new_learner(algorithm, folder, backend, seed=0):
     declared = inspect.signature(type(make_agent(algorithm, Cue()))).parameters
     settings = {name: value for name, value in QUICK.items() if name in declared}
+    settings |= OF_PPO if algorithm == "ppo" else {}
     own = {"lr": 0.01, "hidden_sizes": [16], "backend": backend, "seed": seed}
     return Learner(algorithm, "toys:Cue", outdir=folder, **own, **settings)
 

@@ -75,7 +75,9 @@ ACTIONS = {
 MORE_CASES = {
     **{x: (x, VECTOR, FOUR, {}) for x in presets.ALGORITHMS},
     **{f"{x}-mixed": (x, MIXED, FOUR, {"masked": True}) for x in ("acer", "n-step-q", "dqn")},
-    **{f"{x}-lstm": (x, MIXED, FOUR, {"recurrent": True}) for x in ("a3c", "acer", "impala")},
+    **{
+        f"{x}-lstm": (x, MIXED, FOUR, {"recurrent": True}) for x in ("a3c", "ppo", "acer", "impala")
+    },
     **{name: ("a3c", x, FOUR, {}) for name, x in OBSERVATIONS.items() if name != "huge"},
     **{name: ("impala", VECTOR, x, {}) for name, x in ACTIONS.items()},
     **{f"dqn-{x}": ("dqn", VECTOR, FOUR, {"memory": x}) for x in ("lstm", "mqn", "rmqn")},

@@ -21,6 +21,7 @@ AGENTS = {
     "n-step-q": agents.NStepQ,
     "dqn": agents.DQN,
     "impala": agents.IMPALA,
+    "ppo": agents.PPO,
 }
 OF_DQN = ("dueling", "c51", "memory", "prioritized", "num_steps", "replay_capacity")
 OF_DQN += ("start_epsilon", "final_epsilon", "final_exploration_steps")
@@ -30,7 +31,8 @@ OTHER_VALUES = {
     **dict.fromkeys(["minibatch_size", "n_times_replay", "target_update_interval"], 3),
     **dict.fromkeys(["replay_start_size", "replay_capacity", "final_exploration_steps"], 25),
     **dict.fromkeys(["max_grad_norm", "trust_region_delta", "truncation_threshold"], 1e-4),
-    "episodic_update_len": 2,
+    **dict.fromkeys(["episodic_update_len", "max_recurrent_sequence_len", "epochs"], 2),
+    **dict.fromkeys(["clip_eps_vf", "target_kl"], 1e-4),
     "process_idx": 1,
     "gpu": 999,
     "hidden_sizes": [5],
@@ -46,6 +48,7 @@ QUICK = {
     "dqn": {"replay_start_size": 10, "target_update_interval": 20, "final_exploration_steps": 50},
     "one-step-q": {"target_update_interval": 20, "final_exploration_steps": 50},
     "impala": {"lr": 0.01, "batch_size": 2},
+    "ppo": {"lr": 0.02, "update_interval": 40, "epochs": 6},
 }
 QUICK["dqn"]["lr"] = 0.1  # So that the model and its target soon prefer other actions.
 QUICK["one-step-sarsa"] = QUICK["n-step-q"] = QUICK["one-step-q"]

@@ -1,6 +1,6 @@
 """Learning algorithms, one to a file."""
 
-from asyncrl.agents import a3c, acer, async_q, dqn, impala
+from asyncrl.agents import a3c, acer, async_q, dqn, impala, ppo
 from asyncrl.agents.a3c import A3C
 from asyncrl.agents.acer import ACER
 from asyncrl.agents.agent import Agent
@@ -8,6 +8,7 @@ from asyncrl.agents.async_q import NStepQ, OneStepQ, OneStepSarsa
 from asyncrl.agents.dqn import DQN, CategoricalDoubleDQN, CategoricalDQN, DoubleDQN
 from asyncrl.agents.imitation import Imitation
 from asyncrl.agents.impala import IMPALA
+from asyncrl.agents.ppo import PPO
 from asyncrl.losses.extra import RolloutTensors
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "ACER",
     "DQN",
     "IMPALA",
+    "PPO",
     "Agent",
     "CategoricalDQN",
     "CategoricalDoubleDQN",
@@ -29,4 +31,5 @@ __all__ = [
     "async_q",
     "dqn",
     "impala",
+    "ppo",
 ]

@@ -1,4 +1,4 @@
-"""What A3C, IMPALA and ACER have in common: a user may add a term to their loss."""
+"""What A3C, PPO, IMPALA and ACER have in common: a user may add a term to their loss."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

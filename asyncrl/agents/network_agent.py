@@ -39,7 +39,7 @@ class NetworkAgent(Agent):
         backend: str,
     ) -> None:
         if hasattr(self, "extra_loss") and not hasattr(self, "_with_extra_loss"):
-            raise ValueError("Only A3C, ACER and IMPALA add an extra_loss; subclass one of those.")
+            raise ValueError("Only A3C, PPO, ACER and IMPALA add an extra_loss; subclass one.")
         if max_grad_norm is not None:
             real_number("max_grad_norm", max_grad_norm)
         if recurrent and type(model) is nn.Sequential:

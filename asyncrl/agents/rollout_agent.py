@@ -70,7 +70,7 @@ class RolloutAgent(NetworkAgent):
     ) -> None:
         if isinstance(model, Recurrent) and not recurrent:
             raise ValueError(
-                "The model is recurrent; give it to A3C, ACER or IMPALA with recurrent=True."
+                "The model is recurrent; give it to A3C, PPO, ACER or IMPALA with recurrent=True."
             )
         self.t_max = whole_number("t_max", t_max)
         self.gamma = real_number("gamma", gamma, 0, 1)

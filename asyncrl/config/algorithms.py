@@ -25,6 +25,8 @@ _ACER = {**_POLICY, "lr": 2e-4, "t_max": 20, "beta": 0.05}
 _ACER |= {"n_times_replay": 4, "replay_start_size": 1000, "normalize_loss_by_steps": False}
 _ACER_FOR_BOX = {"lr": 1e-3, "beta": 0.0, "use_Q_opc": True}
 _IMPALA_FOR_BOX = {"t_max": 16, "trace_lambda": 0.0, "beta": 0.1}
+# Those of Huang et al. 2022. Steps are shuffled, so max_grad_norm favours no part of an episode.
+_PPO = {**_POLICY, "lr": 3e-4, "value_func_coef": 0.5, "max_grad_norm": 0.5}
 _Q = {"lr": 5e-4, "t_max": 5, "gamma": 0.99}
 _Q |= {"target_update_interval": 1000, "final_exploration_steps": 100_000}
 _DQN = {"lr": 1e-3, "gamma": 0.98, "double": True, "replay_start_size": 500}
@@ -39,6 +41,7 @@ RECIPES = {
     "n-step-q": Recipe("async_q:NStepQ", "Q-learning", _Q),
     "dqn": Recipe("dqn:DQN", "DQN", _DQN, _DQN_FOR_BOX),
     "impala": Recipe("impala:IMPALA", "A3C", _A3C, _IMPALA_FOR_BOX),
+    "ppo": Recipe("ppo:PPO", "A3C", _PPO, {"entropy_coef": 0.0}),
 }
 ALGORITHMS = tuple(RECIPES)
 """The names that `make_agent`, `Learner` and the command take."""

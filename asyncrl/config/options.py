@@ -131,27 +131,30 @@ def checked_value(name: str, value: Any) -> Any:
 
 # Stable-Baselines3's names, for which the nearest spelling is often another setting.
 _SB3_NAMES = {
-    "learning_rate": "lr",
-    "total_timesteps": "steps",
-    "n_envs": "envs_per_worker",
-    "net_arch": "hidden_sizes",
-    "tensorboard_log": "tensorboard",
-    "n_steps": "t_max",
-    "ent_coef": "beta",
-    "vf_coef": "v_loss_coef",
-    "buffer_size": "replay_capacity",
-    "batch_size": "minibatch_size",
-    "learning_starts": "replay_start_size",
-    "train_freq": "update_interval",
+    "learning_rate": ["lr"],
+    "total_timesteps": ["steps"],
+    "n_envs": ["envs_per_worker"],
+    "net_arch": ["hidden_sizes"],
+    "tensorboard_log": ["tensorboard"],
+    "n_steps": ["update_interval", "t_max"],
+    "ent_coef": ["beta", "entropy_coef"],
+    "vf_coef": ["v_loss_coef", "value_func_coef"],
+    "gae_lambda": ["lambd", "trace_lambda"],
+    "n_epochs": ["epochs"],
+    "clip_range": ["clip_eps"],
+    "clip_range_vf": ["clip_eps_vf"],
+    "normalize_advantage": ["standardize_advantages"],
+    "buffer_size": ["replay_capacity"],
+    "batch_size": ["minibatch_size"],
+    "learning_starts": ["replay_start_size"],
+    "train_freq": ["update_interval"],
 }
 
 
 def did_you_mean(name: str, known: Iterable[str], otherwise: str) -> str:
     by_key = {_key(x): x for x in known}
-    if ours := _SB3_NAMES.get(_key(name)):
-        return f"Did you mean {by_key[ours]}?" if ours in by_key else otherwise
-    near = difflib.get_close_matches(_key(name), by_key, n=1)
-    return f"Did you mean {by_key[near[0]]}?" if near else otherwise
+    ours = _SB3_NAMES.get(_key(name)) or difflib.get_close_matches(_key(name), by_key, n=1)
+    return next((f"Did you mean {by_key[x]}?" for x in ours if x in by_key), otherwise)
 
 
 def _key(name: str) -> str:

@@ -67,7 +67,7 @@ def make_agent(
     recipe, is_box = RECIPES[name], isinstance(env.action_space, gym.spaces.Box)
     require_served(recipe.family, env.action_space)
     if recurrent and recipe.family == "Q-learning":
-        raise ValueError(f"{name} has no recurrent form; use a3c, acer, impala or dqn.")
+        raise ValueError(f"{name} has no recurrent form; use a3c, ppo, acer, impala or dqn.")
     settings = converted(settings, kinds)
     shape = {"hidden_sizes": hidden_sizes, "recurrent": recurrent, "normalize": normalize}
     named = {"lr": lr, "optimizer": optimizer, "model": model, "encoder": encoder}

@@ -93,6 +93,8 @@ PRESETS: dict[str, dict[str, Preset]] = {
 PLAIN_FOR_ATARI = {
     "a3c": {"lr": 7e-4, **_DRAWN},
     "impala": {"lr": 7e-4, **_DRAWN},
+    "ppo": {"lr": 2.5e-4, "update_interval": 1024, "minibatch_size": 256, "epochs": 4, **_DRAWN}
+    | {"clip_eps": 0.1},
     "acer": {"lr": 3e-4, "beta": 0.01, **_DRAWN},
     "dqn": {**_DQN_FOR_ATARI, "lr": 2e-4, "replay_start_size": 10_000}
     | {"target_update_interval": 2000, "final_exploration_steps": 100_000},

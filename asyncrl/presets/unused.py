@@ -32,6 +32,8 @@ def unused_settings(algorithm: str, is_box: bool, settings: Mapping[str, Any]) -
             (get("target_update_method") != "soft", ["soft_update_tau"], "target updates are hard"),
             (not has_memory, ["episodic_update_len"], "the network has no memory"),
         ]
+    if algorithm == "ppo":
+        cases += [(not has_memory, ["max_recurrent_sequence_len"], "the network has no memory")]
     if algorithm == "impala":
         cases += [(get("trace_lambda", not is_box) == 0, ["c_bar"], "trace_lambda is 0")]
     return {x: why for holds, names, why in cases for x in names if holds and get(x) is not None}

@@ -24,9 +24,10 @@ _LAMBDAS = [0.0, 0.5, 0.8, 0.9, 0.95, 1.0]
 _Q = {"target_update_interval": "50..5000", "final_exploration_steps": "1000..200000"}
 # By family and by algorithm, which add up. `tune` leaves out what a run would have no use for.
 _USUAL: dict[str, dict[str, Any]] = {
-    "A3C": _POLICY,
-    "a3c": {"gae_lambda": _LAMBDAS},
-    "impala": {"trace_lambda": _LAMBDAS},
+    "a3c": _POLICY | {"gae_lambda": _LAMBDAS},
+    "impala": _POLICY | {"trace_lambda": _LAMBDAS},
+    "ppo": {"lambd": _LAMBDAS[2:], "entropy_coef": [0.0, 0.003, 0.01, 0.03], "epochs": [4, 10, 20]}
+    | {"update_interval": [256, 512, 1024, 2048, 4096], "clip_eps": [0.1, 0.2, 0.3]},
     "ACER": _POLICY | {"n_times_replay": [1, 2, 4, 8]},
     "Q-learning": _Q | {"t_max": [2, 5, 10, 20]},
     "DQN": _Q | {"minibatch_size": [32, 64, 128], "num_steps": [1, 3, 5]},

@@ -59,6 +59,7 @@ def play(agent, episodes):
 
 
 ACER = {"replay_buffer": None, "t_max": 9}
+PPO = {"update_interval": 8, "epochs": 1}
 THREE = [(3, False), (1, True), (4, False)]
 
 
@@ -70,6 +71,8 @@ THREE = [(3, False), (1, True), (4, False)]
         (agents.A3C, "recurrent", {"t_max": 9}, [(4, False)], 1),
         (agents.IMPALA, "own", {"batch_size": 3}, THREE, 1 / 3),
         (agents.IMPALA, "recurrent", {"batch_size": 3}, THREE, 1 / 3),
+        (agents.PPO, "own", PPO, THREE, 1 / 8),
+        (agents.PPO, "recurrent", PPO, THREE, 1 / 8),
         (agents.ACER, "own", ACER, [(4, False)], 1 / 4),
         (agents.ACER, "recurrent", ACER, [(4, True)], 1 / 4),
     ],

@@ -17,11 +17,12 @@ from asyncrl.presets import make_agent
 from asyncrl.replay_buffers import EpisodicReplayBuffer
 
 ALGORITHMS = [name for name in presets.ALGORITHMS if name not in ("dqn", "impala")]  # Tested apart.
-Q_AGENTS = [name for name in ALGORITHMS if name not in ("a3c", "acer")]
+Q_AGENTS = [name for name in ALGORITHMS if name not in ("a3c", "acer", "ppo")]
+PPO = {"update_interval": 40, "epochs": 2}
 
 
 def quick_agent(algorithm, env, **options):
-    own = {"acer": {"replay_start_size": 50}, "a3c": {}}.get(
+    own = {"acer": {"replay_start_size": 50}, "a3c": {}, "ppo": PPO}.get(
         algorithm, {"target_update_interval": 50, "final_exploration_steps": 1000}
     )
     return make_agent(
@@ -44,7 +45,9 @@ def test_a_time_limit_bootstraps(tmp_path, algorithm, backend):
     options = {"make_env": lambda *_: gym.wrappers.TimeLimit(OneState(), 5), "processes": 1}
     train(tmp_path, agent=agent, steps=1000 if algorithm == "acer" else 4000, **options)
     output = agent.model(torch.ones(1, 2))
-    assert (output[2] if algorithm == "acer" else output.max).item() == pytest.approx(10, abs=0.4)
+    assert (output.max if algorithm in Q_AGENTS else output[-1]).item() == pytest.approx(
+        10, abs=0.4
+    )
 
 
 class Hazard(OneState):
@@ -59,6 +62,7 @@ class Hazard(OneState):
 def test_the_defaults_give_rare_endings_their_full_weight(tmp_path, algorithm):
     """Clipping at 40 would take the Q-learners above 80; a loss per step, ACER to 20."""
     options = {"target_update_interval": 100} if algorithm in Q_AGENTS else {}
+    options |= {"update_interval": 512, "epochs": 2} if algorithm == "ppo" else {}
     agent = make_agent(algorithm, Hazard(), lr=1e-3, **options)
     steps = 15_000 if algorithm == "acer" else 40_000
     train(tmp_path, agent=agent, make_env=lambda *_: Hazard(), steps=steps, processes=1)

@@ -44,6 +44,7 @@ class Strict(Cue):
 
 def quick(algorithm, env, **options):
     early = {"replay_start_size": 20} if algorithm in ("acer", "dqn") else {}
+    early |= {"update_interval": 50} if algorithm == "ppo" else {}
     return presets.make_agent(algorithm, env, lr=0.01, hidden_sizes=[8], **early, **options)
 
 

@@ -119,7 +119,7 @@ def test_a_model_trains_resumes_and_plays_with_the_recipes_defaults(cli, flags):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_an_encoder_feeds_the_heads_of_any_algorithm(cli, algorithm):
     start = "--set replay_start_size=50" * (algorithm in ("dqn", "acer"))
-    rollouts = "--t-max 5" * (algorithm != "dqn")
+    rollouts = {"dqn": "", "ppo": "--set update_interval=50"}.get(algorithm, "--t-max 5")
     cli(f"train {algorithm} my_env:Lamp --encoder mine:body {QUICK} {start} {rollouts} --outdir a")
     assert score(cli, "a") == 10
     assert any(isinstance(x, torch.nn.LayerNorm) for x in Learner.load("a").agent.model.modules())

@@ -166,7 +166,7 @@ def test_a_bad_config_is_explained(cli, content, message):
     ("line", "message"),
     [
         ("train a3c", "no env to train"),
-        ("train ppo CartPole-v1", "use 'a3c' or"),
+        ("train sac CartPole-v1", "use 'a3c' or"),
         ("train a3c Cartpole-v1", "Did you mean CartPole-v1?"),
         ("train CartPole-v1 a3c", "algorithm is 'CartPole-v1'"),
         ("train a3c CartPole-v1 --learning-rate 1", "Did you mean --lr?"),

@@ -19,8 +19,12 @@ from asyncrl.experiments import (
 from asyncrl.presets import ALGORITHMS, make_agent
 from asyncrl.trees import map_leaves
 
-EARLY = {"dqn": {"replay_start_size": 8, "minibatch_size": 4}, "acer": {"replay_start_size": 8}}
-BOX_ALGORITHMS = ("a3c", "acer", "impala", "dqn")
+EARLY = {
+    "ppo": {"update_interval": 8, "epochs": 1},
+    "dqn": {"replay_start_size": 8, "minibatch_size": 4},
+    "acer": {"replay_start_size": 8},
+}
+BOX_ALGORITHMS = ("a3c", "ppo", "acer", "impala", "dqn")
 
 
 class Showing(gym.Env):

@@ -35,7 +35,7 @@ def test_train_resume_and_demo(run, tmp_path, flags, target):
     ("flags", "message"),
     [
         ("one-step-q --env Pendulum-v1", "Use A3C or ACER"),
-        ("one-step-q --use-lstm", "use a3c, acer, impala or dqn"),
+        ("one-step-q --use-lstm", "use a3c, ppo, acer, impala or dqn"),
         ("a3c --env CartPol-v1", "Did you mean"),
         ("a3c --processes 100000", "from 1 to 512"),
         ("a3c --lr -1", "lr is -1"),

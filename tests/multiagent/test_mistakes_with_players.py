@@ -49,7 +49,7 @@ def pair():
         (lambda: Independent(gym.make("CartPole-v1")), "use train_agent_async"),
         (lambda: Independent(Meet([])), "possible_agents"),
         (lambda: Independent(Meet([1, "1"])), "Several players are named '1'"),
-        (lambda: Independent(Meet(), "ppo"), "algorithm is 'ppo'; use 'a3c' or"),
+        (lambda: Independent(Meet(), "sac"), "algorithm is 'sac'; use 'a3c' or"),
         (lambda: Independent(Meet(), {"a": "a3c"}), r"one for each of \['a', 'b'\]"),
         (lambda: Independent(Meet(), Scribe()), "use Team to share a policy"),
         (lambda: Independent(Meet(), lambda _: None), "The agent for 'a' is None"),
