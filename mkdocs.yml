@@ -12,6 +12,7 @@ nav:
       - command.md
       - learner.md
       - studies.md
+      - reports.md
       - export.md
       - training.md
       - callbacks.md

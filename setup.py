@@ -37,6 +37,7 @@ setup(
     extras_require={
         "docs": ["mkdocs>=1.6,<2", "mkdocstrings[python]>=1", "pygments>=2.18"],
         "minari": ["minari[hdf5]>=0.5", "pillow>=10"],
+        "mlflow": ["alembic>=1.13", "mlflow-skinny>=3.19", "sqlalchemy>=2"],
         "mujoco": ["gymnasium[mujoco]"],
         "onnx": ["onnx>=1.17", "onnxruntime>=1.20", "onnxscript>=0.5"],
         "pettingzoo": ["pettingzoo>=1.25"],

@@ -10,6 +10,7 @@ from toys import make_acer, make_agent
 from asyncrl.utils import set_random_seed
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Before any test imports onnxruntime.
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 torch.set_num_threads(1)  # The tensors are small, and idle threads spin.
 
 

@@ -23,6 +23,7 @@ from asyncrl.experiments.store.run_folder import RunFolder
 from asyncrl.experiments.supervisor.dispatcher import Dispatcher
 from asyncrl.experiments.supervisor.run import Context, Run
 from asyncrl.experiments.supervisor.starting_point import find_starting_point
+from asyncrl.experiments.supervisor.tracker import import_mlflow
 from asyncrl.storage.folders import PathLike
 from asyncrl.utils.seeds import last_seed
 
@@ -54,6 +55,8 @@ def launch(
     logger, settings = logger or logging.getLogger("asyncrl.experiments"), job.settings
     if settings.use_tensorboard:
         import_extra("torch.utils.tensorboard", "tensorboard")
+    if settings.track:
+        import_mlflow()
     if settings.ray is not None:
         require_extra("ray", "ray")  # Only the gateway's process imports it.
     path, remote = Path(outdir).expanduser().absolute(), None

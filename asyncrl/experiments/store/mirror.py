@@ -17,7 +17,8 @@ from asyncrl.storage.folders import locate_folder, replace_file, replace_folder
 from asyncrl.storage.saved_agent import MANIFEST, encode_json, numbered_saves
 
 _BY_SCORE = ("best", "successful")
-_RECORDS, _LOGS = ("args.txt", "command.txt", "run.toml"), ("episodes.csv", "progress.csv")
+_RECORDS = ("args.txt", "command.txt", "run.toml", "mlflow-run.txt")
+_LOGS = ("episodes.csv", "progress.csv")
 _SECONDS_AT_END = 120
 _SECONDS_AFTER_SIGNAL = 4
 _SECONDS_BETWEEN_LOOKS = 5  # For new replay files.

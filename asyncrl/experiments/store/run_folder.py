@@ -20,6 +20,7 @@ from asyncrl.storage import folders
 from asyncrl.storage.saved_agent import MANIFEST, NewerFormatError, numbered_saves, read_manifest
 
 EPISODES, PROGRESS = "episodes.csv", "progress.csv"
+TRACKED_RUN = "mlflow-run.txt"
 
 
 class RunFolder:

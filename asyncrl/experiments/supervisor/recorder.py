@@ -17,9 +17,11 @@ from asyncrl.experiments.store.checkpoints import SCORES, RunState, encode_check
 from asyncrl.experiments.store.run_folder import RunFolder
 from asyncrl.experiments.store.scoreboard import Evaluation, Scoreboard
 from asyncrl.experiments.supervisor.dispatcher import Dispatcher
+from asyncrl.experiments.supervisor.health import Health
 from asyncrl.experiments.supervisor.progress import ProgressReport
 from asyncrl.experiments.supervisor.resumed_settings import given_settings
 from asyncrl.experiments.supervisor.tensorboard import TensorBoard
+from asyncrl.experiments.supervisor.tracker import Tracker
 
 
 class Recorder:
@@ -56,6 +58,8 @@ class Recorder:
         self._from_learner: messages.Numbers = {}
         self._spaces: dict[str, str] = {}
         self._tensorboard = TensorBoard(logger)
+        self.tracker = Tracker(folder.path, logger)
+        self._health = Health(state.step, job.settings.steps, logger)
 
     @property
     def step(self) -> int:
@@ -71,7 +75,7 @@ class Recorder:
         return self._other_cpu_seconds + time.process_time() - self._first_cpu_second
 
     def begin(self, ready: messages.Ready) -> None:
-        self._spaces = ready.spaces
+        self._spaces, self._health.action_space = ready.spaces, ready.spaces.get("action", "")
         self.scoreboard.name_columns(ready.columns)
         self._folder.begin(self.step, self.scoreboard.text(), self._curves.columns)
         self._folder.flush()
@@ -90,6 +94,7 @@ class Recorder:
             case messages.GameEnded(step, score, length, success, info):
                 self.episodes += 1
                 self.progress.add_game(score)
+                self._health.add_game(score)
                 self._curves.add_game(score, length)
                 row = step, round(self.elapsed, 2), worker, score, length
                 self._folder.add_episode(*row)
@@ -105,6 +110,7 @@ class Recorder:
                 self._other_cpu_seconds += 0 if self._in_process else cpu_seconds
                 self._from_learner.update(statistics or ())
                 self._curves.add_statistics(means)
+                self._health.add_statistics(means)
                 self.record_progress()
             case messages.Updated():
                 self._updates.append(message)
@@ -133,6 +139,8 @@ class Recorder:
             self._folder.add_progress(row)
             means = {k: x for k, x in row.items() if k != "step" and not math.isnan(x)}
             self._tensorboard.write(step, train=means, episode=games)
+            self.tracker.write(step, train=means, episode=games)
+            self._health.check(step)
             self._callbacks.tell("on_progress", row)
 
     def require_an_update(self) -> None:
@@ -198,6 +206,8 @@ class Recorder:
             self._folder.write_folder(name, self._encode(step, evaluation.files, score))
         self._folder.write_file(SCORES, self.scoreboard.text().encode())
         self._tensorboard.write(step, eval=stats, agent=dict(extra))
+        self.tracker.write(step, eval=stats, agent=dict(extra))
+        self._health.add_evaluation(step, stats)
         self._callbacks.tell("on_evaluation", result)
 
     def _encode(

@@ -7,6 +7,7 @@ import logging
 import signal
 import sys
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncrl.experiments.job import Job
@@ -47,6 +48,7 @@ class Run(abc.ABC):
         self._profiles: dict[int, messages.Profiled] = {}
         self._failure: Exception | None = None
         self._has_begun = False
+        self._last_save: Path | None = None
         self._first_model = None if state.step else self._model_digest()
         self._journal = None
         if (buffer := self._job.agent.shared_replay()) is not None:
@@ -74,6 +76,11 @@ class Run(abc.ABC):
             self._note_callback_failure()
             self._callbacks.end(self._stop_reason(), bool(self._failure or self._signals.stop))
             self._note_callback_failure()
+            stop = self._signals.stop
+            status = "FAILED" if self._failure else "KILLED" if stop else "FINISHED"
+            self._recorder.tracker.close(
+                self._last_save, status, lambda: self._signals.stop != stop
+            )
         if self._failure is not None:
             raise self._failure
         return self._recorder.history
@@ -99,6 +106,8 @@ class Run(abc.ABC):
         self._recorder.begin(ready)
         self._has_begun = True
         self._callbacks.start(self._recorder, self._saved_by_callbacks)
+        if self._settings.track:  # After the callbacks, since one of them writes run.toml.
+            self._recorder.tracker.open(self._job)
         self._share_callback_settings()
         self._counters.phase[0] = STOPPING if self._should_stop() else RUNNING
         self._last_checkpoint = time.monotonic()
@@ -215,6 +224,7 @@ class Run(abc.ABC):
         if self._profiles:
             print(format_profile(list(self._profiles.values())), file=sys.stderr)
         if name and folder.is_written(name):
+            self._last_save = folder.path / name
             level = logging.WARNING if cut_short else logging.INFO
             hint = f" {self._resume_hint}" * cut_short
             self._logger.log(level, "Saved %s.%s", folder.path / name, hint)

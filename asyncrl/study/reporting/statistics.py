@@ -80,7 +80,8 @@ def iqm_interval(strata: Sequence[Array]) -> Estimate:
     freedom = round(1 / (parts**2 / (seeds - 1)).sum(), 1)
     # A resample of n scores has (n - 1) / n of the true variance.
     factor = student_quantile(freedom) / _NORMAL_QUANTILE / (parts @ (1 - 1 / seeds)) ** 0.5
-    return Estimate(value, *(float(value + factor * (end - value)) for end in (low, high)))
+    reach = float(factor * (high - low) / 2)  # Few seeds show little of any skew.
+    return Estimate(value, value - reach, value + reach)
 
 
 def improvement_interval(first: Sequence[Array], second: Sequence[Array]) -> Estimate:

@@ -16,7 +16,7 @@ from asyncrl.study.reporting.groups import Group, differing, split
 from asyncrl.study.reporting.runs import FINISHED, REPEATED, STATES
 
 Row = dict[str, Any]
-_FEW_SEEDS = 5
+_SEEDS_FOR_A_FAILURE = 10  # 9 times in 10, they show one that befalls a fifth of all runs.
 _MOST_NAMED = 3  # Of the runs that have one problem.
 _SOURCES = {
     "given": "the given bounds",
@@ -143,15 +143,8 @@ class Report:
         for env, picture in figures.pictures(self._groups).items():
             parts.append(f"<h2>{html.escape(figures.printable(env))}</h2>")
             parts.append(f'<img alt="Learning curves" src="{picture}">')
-        settings = [
-            {"Env": env, "Variant": x.variant}
-            | {name: x.settings.get(name, "") for name in differing(same) if name in chosen}
-            for env, same in split(self._groups, lambda x: x.env).items()
-            for chosen in [{name for x in same for name in x.stated} - {"algorithm"}]
-            for x in same
-        ]
-        if len((table := _table("Settings that differ", 99, settings)).rows[0]) > 2:
-            parts.append(_html_table(table))
+        if settings := _settings_that_differ(self._groups):
+            parts.append(_html_table(_table("Settings that differ", 99, settings)))
         runs = [
             {name.capitalize(): row[name] for name in ("folder", "env", "variant", "state")}
             | {"Seed": str(row["seed"]).replace("None", ""), "Score": _number(row["score"])}
@@ -186,8 +179,11 @@ class Report:
         lines, fewest = [], min((x["seeds"] for x in self.results if x["seeds"]), default=math.inf)
         if fewest == 1:
             lines.append("One seed gives no interval, and is too few to tell. Train 5 or more.")
-        elif fewest < _FEW_SEEDS:
-            lines.append(f"{fewest} seeds are too few to show a rare failure. Train 5 or more.")
+        elif fewest < _SEEDS_FOR_A_FAILURE:
+            lines.append(
+                f"{fewest} seeds can all miss a failure, and then a mean's interval is too narrow. "
+                f"To cite one, train {_SEEDS_FOR_A_FAILURE}."
+            )
         for source, words in _SOURCES.items() if self.aggregates else ():
             scales = [x for x in self.scales if x["source"] == source]
             ends = [f"{x['env']} {_number(x['zero'])} and {_number(x['one'])}" for x in scales]
@@ -226,6 +222,18 @@ def _cost(row: Row) -> Row | None:
         "Steps": _number(row["steps_to_target"]),
         "CPU seconds": _number(row["cpu_seconds_to_target"], 3) or "unknown",
     }
+
+
+def _settings_that_differ(groups: list[Group]) -> list[Row]:
+    """Within an env. Of two algorithms' settings, only those that a config states."""
+    rows = []
+    for env, same in split(groups, lambda x: x.env).items():
+        names = set(differing(same)) & {name for x in same for name in x.stated} - {"algorithm"}
+        names.update(*map(differing, split(same, lambda x: x.settings.get("algorithm")).values()))
+        for group in same if names else ():
+            values = {name: group.settings.get(name, "") for name in sorted(names)}
+            rows.append({"Env": env, "Variant": group.variant, **values})
+    return rows
 
 
 def _number(value: float, digits: int = 4) -> str:
