@@ -1,6 +1,7 @@
 """Proximal policy optimization (Schulman et al. 2017, Algorithm 1)."""
 
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -19,6 +20,7 @@ from asyncrl.losses.actor_critic import generalized_advantages
 from asyncrl.losses.loss import LossStatistics
 from asyncrl.losses.ppo import ADVANTAGE, RETURN, STATISTICS, PpoLoss, PpoSettings
 from asyncrl.masks import Legal, joined
+from asyncrl.network.inputs import takes_batches
 from asyncrl.network.network import Setup
 from asyncrl.replay_buffers.episode import Window
 from asyncrl.trees import concatenated, rows_of, stack
@@ -33,7 +35,7 @@ _logger = logging.getLogger(__name__)
 class _Steps(NamedTuple):
     """Some of a batch's. A sequence has them as a `Window`, and the memory that it began with."""
 
-    observations: Any
+    observations: Any  # A batch, or a list.
     actions: NDArray[Any]
     legal: Legal
     targets: Floats  # [T, 4], as in `ppo_losses`.
@@ -77,6 +79,7 @@ class PPO(BatchAgent):
     _of_one_env = (*BatchAgent._of_one_env, "_starts")
     _starts: dict[int, Any]  # Each sequence's first step in the rollout, with the memory there.
     _share: list[_Steps]
+    _first_step, _has_learned = 0, False  # In this run.
 
     def __init__(
         self,
@@ -140,19 +143,24 @@ class PPO(BatchAgent):
         advantages = generalized_advantages(rollout.rewards, values, self.gamma, self.lambd)
         if (targets := self._targets(rollout, np.array(advantages), values[:steps])) is None:
             return False
-        for start, stop in zip(starts := [*self._starts] or [0], [*starts[1:], steps], strict=True):
-            seen, actions = rollout.observations[start : stop + 1], rollout.actions[start:stop]
-            legal = None if rollout.legal is None else rollout.legal[start:stop]
-            if self._by_sequence:
-                window = Window(seen, actions, rollout.rewards[start:stop], None, False)
-                own = _Steps(
-                    seen[:-1], actions, legal, targets[start:stop], window, self._starts[start]
-                )
-            else:
-                own = _Steps(stack(seen[:-1]), actions, legal, targets)
+        if self._by_sequence:
+            self._share += self._sequences(rollout, targets)
+        else:
+            seen, legal = rollout.observations[:-1], rollout.legal
+            inputs = stack(seen) if takes_batches(self) else seen
+            own = _Steps(inputs, rollout.actions, None if legal is None else legal[:-1], targets)
             self._share.append(own)
         self._count(steps)
         return True
+
+    def _sequences(self, rollout: Window, targets: Floats) -> Iterator[_Steps]:
+        for start, stop in itertools.pairwise([*self._starts, len(targets)]):
+            seen, rows = rollout.observations[start : stop + 1], slice(start, stop)
+            window = Window(seen, rollout.actions[rows], rollout.rewards[rows], None, False)
+            legal = None if rollout.legal is None else rollout.legal[rows]
+            yield _Steps(
+                seen[:-1], window.actions, legal, targets[rows], window, self._starts[start]
+            )
 
     def _learn_batch(self, rollout: BatchRollout) -> None:
         advantages = rollout.advantages(self.gamma, self.lambd)
@@ -181,7 +189,9 @@ class PPO(BatchAgent):
     # Learning.
 
     def _optimize(self, share: list[_Steps]) -> None:
-        self._take_networks()
+        if "_networks" not in vars(self):  # A hook has loaded other weights since.
+            return
+        self._has_learned = True
         self._networks.main.gradient_sum = None  # Synchronous workers step too, each in its turn.
         self._prepare_targets(share)
         limit = math.inf if self.clip_eps_vf is None else self.clip_eps_vf
@@ -204,16 +214,20 @@ class PPO(BatchAgent):
 
     def _on_steps(self, share: list[_Steps], settings: PpoSettings) -> Iterator[None]:
         """Make the epochs, and pause after each minibatch."""
-        network = self._networks.main
-        observations, actions, targets = concatenated(
-            [(x.observations, x.actions, x.targets) for x in share]
-        )
+        network, seen = self._networks.main, [x.observations for x in share]
+        is_listed = isinstance(seen[0], list)
+        observations: Any = [*itertools.chain(*seen)] if is_listed else concatenated(seen)
+        actions, targets = concatenated([(x.actions, x.targets) for x in share])
         legal = joined([x.legal for x in share], [len(x.actions) for x in share])
         count = math.ceil(len(actions) / nearest_count(self.minibatch_size))
         for _ in range(nearest_count(self.epochs)):
             for rows in np.array_split(np.random.permutation(len(actions)), count):
-                inputs = network.prepare(rows_of(observations, rows))
-                network.forward(inputs, None if legal is None else legal[rows])
+                mask = None if legal is None else legal[rows]
+                if is_listed:
+                    network.begin()
+                    network.unroll([observations[row] for row in rows], mask)
+                else:
+                    network.forward(network.prepare(rows_of(observations, rows)), mask)
                 self._update(PpoLoss(actions[rows], targets[rows], settings, 1 / len(rows)))
                 yield
 
@@ -254,7 +268,11 @@ class PPO(BatchAgent):
         return math.ceil(nearest_count(self.update_interval) / self.worker_count)
 
     def _begin_rollout(self, obs: Any) -> None:
+        before = vars(self).get("_networks")
         super()._begin_rollout(obs)
+        if self.recurrent and before and before.main.name != self._networks.main.name:
+            self._share, self._collected = [], 0  # Its memories are the other backend's.
+        self._first_step = self._first_step or self.run_step
         waiting = len(vars(self).get("_set_aside", ()))  # Other envs, each within a rollout.
         room = self._share_size / (waiting + 1) if waiting else self._share_size - self._collected
         self._rollout_length = min(self.t_max, math.ceil(room / self.env_count))
@@ -277,8 +295,13 @@ class PPO(BatchAgent):
         super().forget_rollout()
         self._share, self._collected = [], 0
 
+    def enter_worker(self, index: int, lasting_seed: int) -> None:
+        super().enter_worker(index, lasting_seed)
+        self._first_step, self._has_learned = 0, False
+
     def leave_worker(self) -> None:
-        if self.process_idx == 0 and not self.updates_made:
+        is_short = self._first_step and self.run_step - self._first_step < self.update_interval
+        if self.process_idx == 0 and is_short and not self._has_learned:
             _logger.warning(
                 "PPO made no update, since the run ended within its first batch of %d steps. "
                 "Train for longer, or lower update_interval.",

@@ -64,6 +64,12 @@ def features_of(phi: Callable[[Any], Any], states: Any) -> Any:
     return phi._of_batch(states) if hasattr(phi, "_of_batch") else None
 
 
+def takes_batches(reader: Reader) -> bool:
+    """If not, the user's code reads each observation, and they need not have one shape."""
+    is_usual = reader.phi is identity or hasattr(reader.phi, "_of_batch")
+    return is_usual and reader.batch_states is batch_states
+
+
 @torch.no_grad()
 def evaluate(reader: Reader, states: list[Any], weights: dict[str, Tensor] | None = None) -> Any:
     """The model's action values, perhaps with some `weights` in place of its own."""

@@ -172,6 +172,10 @@ def measure_serving(args: argparse.Namespace) -> None:
     subprocess.run([sys.executable, HERE / "serving.py"], check=True)
 
 
+def compare_ppo(args: argparse.Namespace) -> None:
+    subprocess.run([sys.executable, HERE / "ppo_speed.py", str(args.rounds)], check=True)
+
+
 def train_ppo(args: argparse.Namespace) -> None:
     subprocess.run([PEER_PYTHON, HERE / "peers.py", "Pong", str(args.seconds)], check=True)
 
@@ -187,6 +191,7 @@ MODES = {
     "leaks": measure_leaks,
     "serving": measure_serving,
     "ppo": train_ppo,
+    "ppo-speed": compare_ppo,
 }
 
 

@@ -105,6 +105,7 @@ def learn_slowly(model, sequences, orders, options):
         ("masked", {"standardize_advantages": False}),
         ("gaussian", {"clip_eps_vf": 0.05}),
         ("recurrent", {"recurrent": True, "max_recurrent_sequence_len": 3}),
+        ("masked", {"phi": lambda obs: obs + 0}),
         ("batched", {}),
     ],
 )
@@ -241,6 +242,14 @@ def test_a_nan_costs_one_rollout_and_not_the_batch(backend, source, caplog):
     assert f"non-finite {source}" in caplog.text
     assert (agent.updates_dropped, agent.updates_made) == (1, 4)
     assert weights(agent).isfinite().all()
+
+
+def test_observations_may_differ_in_size(backend):
+    agent = make_ppo(update_interval=8, phi=lambda obs: obs.mean(0), backend=backend)
+    before = weights(agent)
+    for rows in range(1, 9):
+        play(agent, 1, np.ones((rows, 2), np.float32))
+    assert not torch.equal(weights(agent), before)
 
 
 def test_a_run_too_short_for_one_batch_says_so(tmp_path, caplog):
