@@ -68,6 +68,15 @@ def test_a_fall(caplog, means, stdev, has_fallen):
     assert ["has fallen" in line for line in findings(caplog)] == [True] * has_fallen
 
 
+@pytest.mark.parametrize(("games", "lines"), [(60, 0), (90, 1)])
+def test_a_task_with_long_games_gets_time_to_find_its_goal(caplog, games, lines):
+    health = Health(0, 50_000, logging.getLogger())
+    for game in range(1, 101):
+        health.add_game(-500 if game <= games else -100)
+        health.check(500 * game)
+    assert len(findings(caplog)) == lines
+
+
 class Paid(Cue):
     def __init__(self, pay):
         super().__init__()

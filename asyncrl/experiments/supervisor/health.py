@@ -14,6 +14,7 @@ from asyncrl.agents.statistics import Statistics
 _PARTS, _SHORTEST_PART, _LONGEST_PART = 10, 500, 1_000_000  # Of a run, in steps.
 _PARTS_OF_GRACE = 3
 _FEWEST_GAMES, _MOST_FIRST_GAMES = 10, 200
+_GAMES_WITHOUT_REWARD = 300  # Or most of the run. Luck may need this many to find the goal.
 _CERTAIN, _UNCERTAIN = 0.02, 0.1  # Entropies of a discrete policy.
 _COLLAPSE_OF_A_GAUSSIAN = 4  # Nats for each number of the action: a spread 55 times as narrow.
 _LEAST_EXPLAINED = 0.02
@@ -37,7 +38,7 @@ class Health:
     def __init__(self, step: int, last_step: int, logger: logging.Logger) -> None:
         self._logger, self._is_watching, self._has_fallen = logger, step == 0, False
         self._part = min(max(last_step // _PARTS, _SHORTEST_PART), _LONGEST_PART)
-        self._next_step = self._part
+        self._next_step, self._late_step, self._games = self._part, 0.8 * last_step, 0
         self._first, self._recent, self._statistics = Scores(), Scores(), Statistics()
         self._first_entropy, self._is_exploring, self._has_varied = math.nan, True, False
         self._evaluations: list[tuple[float, float]] = []  # Means, and their variances.
@@ -45,6 +46,7 @@ class Health:
 
     def add_game(self, score: float) -> None:
         if self._is_watching:
+            self._games += 1
             self._recent.add(score)
             if self._first.count < (_MOST_FIRST_GAMES if self._is_exploring else _FEWEST_GAMES):
                 self._first.add(score)
@@ -61,7 +63,7 @@ class Health:
         """Judges each part of the run as it ends."""
         if self._is_watching and step >= self._next_step and self._recent.count >= _FEWEST_GAMES:
             means = self._statistics.take_means()
-            if step >= _PARTS_OF_GRACE * self._part and (finding := self._diagnose(means)):
+            if step >= _PARTS_OF_GRACE * self._part and (finding := self._diagnose(step, means)):
                 self._logger.warning("Step %s: %s", f"{step:,}", finding)
                 self._is_watching = False
             self._next_step, self._recent = step + self._part, Scores()
@@ -84,7 +86,7 @@ class Health:
                 *(f"{step:,}", best, now),
             )
 
-    def _diagnose(self, means: Mapping[str, float]) -> str:
+    def _diagnose(self, step: int, means: Mapping[str, float]) -> str:
         first, entropy = self._first, means.get("entropy", math.nan)
         if sizes := re.findall(r"\((\d+),\), float", self.action_space):
             drop = _COLLAPSE_OF_A_GAUSSIAN * sum(map(int, sizes))
@@ -93,7 +95,8 @@ class Health:
             return ""
         else:
             has_collapsed = entropy < _CERTAIN and "Box" not in self.action_space
-        if not self._has_varied and first.mean <= 0:
+        has_waited = self._games >= _GAMES_WITHOUT_REWARD or step >= self._late_step
+        if has_waited and not self._has_varied and first.mean <= 0:
             return (
                 f"Every game so far has scored {first.mean:g}, so no reward has shown the way. "
                 "Shape the reward, explore more, or start from demonstrations."
