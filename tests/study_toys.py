@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 QUICK = "--steps 40 --eval-interval 1000"
+PLACE = Path(".")
 
 
 class Pays(gym.Env):
@@ -52,10 +53,9 @@ def dawdle(env, agent, step):
 
 def hold(env, agent, step):
     """Notes each first step. Once four runs have begun, later ones stall while there is a flag."""
-    place = Path(os.environ.get("STUDY_PLACE", "."))
     if step == 1:
-        with (place / "starts").open("a") as file:
+        with (PLACE / "starts").open("a") as file:
             file.write("x")
-        agent.is_late = (place / "starts").stat().st_size > 4
-    while step == 30 and getattr(agent, "is_late", False) and (place / "flag").exists():
+        agent.is_late = (PLACE / "starts").stat().st_size > 4
+    while step == 30 and getattr(agent, "is_late", False) and (PLACE / "flag").exists():
         time.sleep(0.01)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import multiprocessing
 import os
 import signal
@@ -13,16 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import asyncrl
-from asyncrl.checks import require_extra
-from asyncrl.experiments.cluster.connection import connected, restore_home
+from asyncrl.experiments.cluster.connection import restore_home
 from asyncrl.storage.folders import remove_folder, replace_files, replace_folder
 from asyncrl.storage.saved_agent import MANIFEST
 from asyncrl.study.one_run import Ended, Event, Task, Warned
 from asyncrl.study.pool import LocalPool
-from asyncrl.utils import available_cores
 
-_logger = logging.getLogger(__name__)
 _MOST_LOSSES = 3  # Of nodes, by one run: it may be the run that kills them.
 _SECONDS_BETWEEN_COPIES = 30  # Of the logs alone. A new save is copied at once.
 _SECONDS_TO_WAIT_QUIETLY = 60
@@ -127,8 +122,8 @@ class _Placed:
 
 
 class RayPool:
-    def __init__(self, ray: Any, cores: int | None) -> None:
-        self._ray, self._cores, self._sources = ray, cores or sys.maxsize, _own_sources()
+    def __init__(self, ray: Any, cores: int | None, sources: dict[str, bytes]) -> None:
+        self._ray, self._cores, self._sources = ray, cores or sys.maxsize, sources
         self._running: dict[Path, _Placed] = {}
         self._idle: list[tuple[int, Any]] = []
 
@@ -209,43 +204,6 @@ class RayPool:
             closing = [host.close.remote() for _, host in self._idle]
             self._ray.wait(closing, num_returns=len(closing), timeout=5)
             self._idle.clear()
-
-
-@contextlib.contextmanager
-def ray_pool(address: str, cores: int | None) -> Iterator[RayPool]:
-    def give_up(reason: str) -> None:
-        _logger.error("error: %s", reason)
-        os._exit(1)  # Nothing interrupts Ray while it joins, and no run has begun.
-
-    require_extra("ray", "ray")
-    environment = dict(os.environ)
-    try:
-        with (
-            connected(address, cores or available_cores(), give_up) as ray,
-            contextlib.closing(RayPool(ray, cores)) as pool,
-        ):
-            restore_home()
-            yield pool
-    finally:
-        os.environ.clear()
-        os.environ.update(environment)
-
-
-def _own_sources() -> dict[str, bytes]:
-    """The modules that were imported from within the current folder, for nodes that lack them."""
-    here, library = Path.cwd(), Path(asyncrl.__file__).parent
-    files = (vars(x).get("__file__") for x in list(sys.modules.values()) if hasattr(x, "__dict__"))
-    paths = (Path(x) for x in files if isinstance(x, str) and x.endswith(".py"))
-    foreign = [
-        library,
-        *(Path(x) for x in (sys.prefix, sys.base_prefix) if here in Path(x).parents),
-    ]
-    return {
-        path.relative_to(here).as_posix(): path.read_bytes()
-        for path in paths
-        if path.is_relative_to(here) and not any(map(path.is_relative_to, foreign))
-        if "site-packages" not in path.parts and path.is_file()
-    }
 
 
 def _with_absolute_paths(task: Task) -> Task:

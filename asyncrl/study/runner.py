@@ -16,8 +16,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from asyncrl.experiments.shared.signals import SAVE_SIGNAL, Signals, pass_on
 from asyncrl.learner.training import OFF
 from asyncrl.storage.folders import replace_files
-from asyncrl.study.cluster import ray_pool
 from asyncrl.study.folder import ERROR_FILE
+from asyncrl.study.gateway import Gateway
 from asyncrl.study.one_run import Ended, Event, Progressed, Task, Warned
 from asyncrl.study.pool import LocalPool, Pool
 from asyncrl.utils import available_cores
@@ -147,14 +147,11 @@ def running(cores: int | None, ray: str | None, hint: str) -> Iterator[Runner]:
     )
     bar.add_task("", total=1)
     shown: Any = bar if is_shown else contextlib.nullcontext()
+    pool: Pool = (
+        Gateway(ray, cores) if ray and ray != OFF else LocalPool(cores or available_cores())
+    )
     try:
-        with _open_pool(cores, ray) as pool, Signals() as signals, shown:
+        with contextlib.closing(pool), Signals() as signals, shown:
             yield Runner(pool, signals, bar, hint)
     except _Stopped as stopped:
         pass_on(stopped.args[0])
-
-
-def _open_pool(cores: int | None, ray: str | None) -> contextlib.AbstractContextManager[Pool]:
-    if ray not in (None, OFF):
-        return ray_pool(str(ray), cores)
-    return contextlib.closing(LocalPool(cores or available_cores()))

@@ -22,7 +22,7 @@ _COMMON = {
 _POLICY = {"t_max": [8, 16, 32, 64, 128], "beta": "1e-4..0.2"}
 _LAMBDAS = [0.0, 0.5, 0.8, 0.9, 0.95, 1.0]
 _Q = {"target_update_interval": "50..5000", "final_exploration_steps": "1000..200000"}
-# By family and by algorithm, which add up. `tune` leaves out what a run would have no use for.
+# By algorithm, or else by family. `tune` leaves out what a run would have no use for.
 _USUAL: dict[str, dict[str, Any]] = {
     "a3c": _POLICY | {"gae_lambda": _LAMBDAS},
     "impala": _POLICY | {"trace_lambda": _LAMBDAS},
@@ -82,7 +82,7 @@ Space = dict[str, Choice | Range]
 
 def usual_space(algorithm: str) -> Space:
     name = algorithm_of(_found(algorithm))
-    fields = _COMMON | _USUAL.get(RECIPES[name].family, {}) | _USUAL.get(name, {})
+    fields = _COMMON | _USUAL.get(name, _USUAL.get(RECIPES[name].family, {}))
     return read_space(fields, algorithm)
 
 

@@ -190,6 +190,7 @@ MODES = {
     "guards": measure_guards,
     "leaks": measure_leaks,
     "serving": measure_serving,
+    "study": lambda _: subprocess.run([sys.executable, HERE / "study_start.py"], check=True),
     "ppo": train_ppo,
     "ppo-speed": compare_ppo,
 }

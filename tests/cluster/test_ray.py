@@ -25,6 +25,7 @@ def run_isolated(*arguments):
         ("on_ray.py", "not slow"),
         pytest.param("on_ray.py", "slow", marks=pytest.mark.slow),
         pytest.param("faults_on_ray.py", "not slow", marks=pytest.mark.slow),
+        pytest.param("study_on_ray.py", "not slow", marks=pytest.mark.slow),
         pytest.param("across_a_link.py", "not slow", marks=pytest.mark.slow),
     ],
 )
