@@ -22,7 +22,8 @@ from asyncrl.study.plan import Combination, Plan, nested
 from asyncrl.study.runner import running
 
 _logger = logging.getLogger(__name__)
-_SEEDS = range(5)
+SEEDS = range(5)
+_CHECKED_AT_ONCE = 50
 
 
 class Result(NamedTuple):
@@ -78,10 +79,12 @@ def train_all(plan: Plan, hint: str) -> list[Result]:
     whole = plan.whole
     for name in whole.keys() - STUDY.keys():
         raise ValueError(f"{name} is for asyncrl tune. In a study, list values under [vary].")
-    seeds, outdir = whole.get("seeds", _SEEDS), whole["outdir"].absolute()
+    seeds, outdir = whole.get("seeds", SEEDS), whole["outdir"].absolute()
     combinations = plan.combinations(len(seeds))
     results: dict[Path, Result] = {}
     with tidily_locked(outdir):
+        if len(combinations) > _CHECKED_AT_ONCE:
+            _logger.info("Checking %s combinations.", f"{len(combinations):,}")
         ledger, tasks = Ledger(outdir), []
         folders = [ledger.add(combination, seeds) for combination in combinations]
         for combination, own in zip(combinations, folders, strict=True):
@@ -92,8 +95,8 @@ def train_all(plan: Plan, hint: str) -> list[Result]:
                 checked = check(combination)
                 tasks += [task_of(x.folder, x.seed, *checked) for x in missing]
         ledger.write()
-        done = f", of which {len(results) - len(tasks):,} are done" * (len(tasks) < len(results))
-        _logger.info("The study in %s has %s runs%s.", whole["outdir"], f"{len(results):,}", done)
+        counts = f"{len(results) - len(tasks):,} of {len(results):,}"
+        _logger.info("The study in %s has %s runs done.", whole["outdir"], counts)
         with running(whole.get("cores"), whole.get("ray") if tasks else None, hint) as runner:
             runner.total = len(tasks)
             # Seed by seed, so that a study which is cut short can still compare all its variants.

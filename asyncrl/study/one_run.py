@@ -63,7 +63,9 @@ Event = Progressed | Evaluated | Warned | Ended
 
 def final_score(folder: Path) -> float | None:
     """None if there is work left."""
-    return stored_score(folder) if is_finished(folder) else None
+    with contextlib.suppress(ValueError):  # A damaged save is for its own run to report.
+        return stored_score(folder) if is_finished(folder) else None
+    return None
 
 
 def check(config: Config) -> tuple[Config, int]:

@@ -82,7 +82,7 @@ def tune(
 def search(plan: Plan, hint: str) -> Tuned:
     require_extra("optuna", "tune")
     whole = {name: x.default for name, x in TUNE.items() if x.default is not None} | plan.whole
-    seeds, outdir = whole.get("seeds", range(5)), whole["outdir"].absolute()
+    seeds, outdir = whole.get("seeds", grid.SEEDS), whole["outdir"].absolute()
     bases = {hide(x.settings["env"]): x for x in plan.combinations(1)}
     if any(x.name or x.varied for x in bases.values()) or len(bases) < len(plan.combinations(1)):
         raise ValueError("tune takes one algorithm, and no variants or vary; use space instead.")
@@ -107,6 +107,7 @@ def search(plan: Plan, hint: str) -> Tuned:
         for env, base in bases.items():
             name = f"best-{searcher.folders[env]}.toml" if len(bases) > 1 else "best.toml"
             config = grid.check(_with(base, best.chosen))[0]
+            config.pop("mirror", None)  # That holds the search's runs.
             replace_files(outdir, {name: encode_config(plain(config))})
             configs[env] = whole["outdir"] / name
     return Tuned(best.name, {short(k): x for k, x in best.chosen.items()}, configs, results)

@@ -19,7 +19,7 @@ def _nothing_tries_to_leave(caplog):
 def cluster():
     with pytest.MonkeyPatch.context() as patch:
         root = Path(__file__).parents[2]
-        patch.setenv("PYTHONPATH", f"{root}/tests:{root}/examples/dqn")
+        patch.setenv("PYTHONPATH", f"{root}:{root}/tests:{root}/examples/dqn")
         with ray_nodes.cluster(nodes=2) as started:
             for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_TMPDIR"):
                 patch.setenv(name, started.environment[name])
