@@ -144,7 +144,7 @@ class AsyncQ(RolloutAgent):
         return [q.item(best_legal(q, None if legal is None else legal[t])) for t, q in rows]
 
     def _play(self, obs: Any, legal: Legal) -> int:
-        networks = self._current_networks()
+        networks = self._current_networks(obs)
         (player := networks.player()).play(obs, version=networks.main.version)
         q_values = player.q_values()
         return _epsilon_greedy(self.eval_epsilon, best_legal(q_values, legal), len(q_values), legal)

@@ -32,7 +32,7 @@ from asyncrl.replay_buffers import (
     ReplayBuffer,
 )
 from asyncrl.storage.folders import PathLike
-from asyncrl.trees import copied
+from asyncrl.trees import copied, map_leaves
 from asyncrl.typed import typed
 from asyncrl.utils.batch import batch_states, identity
 
@@ -230,7 +230,8 @@ class DQN(ApeXAgent):
         buffer.hold_states()
         batch: Any = buffer.sample(size)
         weights = batch.weights / (size if self.batch_accumulator == "mean" else 1)
-        networks, margin, l2 = self._current_networks(), None, 0.0
+        first = map_leaves(lambda x: x[0], batch.states)
+        networks, margin, l2 = self._current_networks(first), None, 0.0
         batches = [self._look_ahead(networks, batch, weights)]
         if (imitation := self.imitation) is not None:
             is_shown = np.arange(size) >= size - batch.demonstrated

@@ -60,11 +60,14 @@ class NetworkAgent(Agent):
     @property
     def backend(self) -> str:
         """The backend in use: "compiled" or "torch"."""
-        return self._current_networks().main.name
+        self._current_networks()
+        return self._choice.backend
 
-    def _current_networks(self) -> Networks:
+    def _current_networks(self, obs: Any = None) -> Networks:
+        """The model is traced on the first `obs`. Pass one before running it."""
         follower = getattr(self, self.model_copies[0]) if self.model_copies else None
-        return self._choice.current(self._setup(), follower, self._why_only_torch(), self._moves)
+        obstacle = self._why_only_torch()
+        return self._choice.current(self._setup(), follower, obstacle, self._moves, obs)
 
     def saved_parts(self) -> dict[str, Any]:
         self.publish_state()
@@ -90,7 +93,7 @@ class NetworkAgent(Agent):
     def warm_up(self, synchronous: bool) -> str:
         if (is_compiled := self.backend == "compiled") and self._loss_class:
             self._loss_class.warm_up()
-        warm_up(is_compiled, self._setup().batched, synchronous)
+        warm_up(self.model, is_compiled, bool(self.model_copies))
         return f"Using the {self.backend} backend: {self._choice.reason}."
 
     def forget_rollout(self) -> None:

@@ -148,7 +148,7 @@ class ReplayAgent(NetworkAgent):
 
     def _player_at(self, state: Any) -> Network:
         """The acting network, after it has seen `state`."""
-        player = self._current_networks().player(in_place=not self._has_learner)
+        player = self._current_networks(state).player(in_place=not self._has_learner)
         player.play(state, version=self.optim_t // self._updates_per_version())
         return player
 

@@ -92,7 +92,7 @@ class RolloutAgent(NetworkAgent):
 
     def _play(self, obs: Any, legal: Legal) -> Any:
         """Choose an action in evaluation."""
-        networks = self._current_networks()
+        networks = self._current_networks(obs)
         (player := networks.player()).play(obs, legal, networks.main.version)
         return player.sample(self.deterministic)
 
@@ -212,7 +212,7 @@ class RolloutAgent(NetworkAgent):
         if not is_finite([steps.rewards, steps.behaviour, *seen]):
             self._note_update(self._blame(steps.window(0, len(steps)), "model output"))
             return False
-        self._take_networks()
+        self._take_networks(steps.observation(0))
         if self._normalization is not None and not self._inputs:  # Or this process has acted.
             self._normalization.update([self.phi(steps.observation(t)) for t in range(len(steps))])
         return True
@@ -223,7 +223,7 @@ class RolloutAgent(NetworkAgent):
         if not self.t and (norms := batch_norms_of(self.model)):  # For a loop without the trainer.
             with refusing_lone_values(norms), self.eval_mode(), torch.no_grad():
                 self._run_model(obs)
-        self._take_networks()
+        self._take_networks(obs)
         self._first_memory = self._memories.pop(self.env_index, None)
         self._version = self._outbox.version if self._outbox else 0
         self._observations, self._actions, self._masks = [], [], []
@@ -240,8 +240,8 @@ class RolloutAgent(NetworkAgent):
             inputs, self._inputs = self._inputs, []
             self._write_shared(lambda: normalization.update(inputs))
 
-    def _take_networks(self) -> None:
-        if (networks := self._current_networks()) is not vars(self).get("_networks"):
+    def _take_networks(self, obs: Any = None) -> None:
+        if (networks := self._current_networks(obs)) is not vars(self).get("_networks"):
             self._networks, self._normalization = networks, find_normalization(self.model)
             self._rollout_length, self._memories = self.t_max, {}
         networks.main.gradient_sum = self._gradient_sum

@@ -1,154 +1,160 @@
-"""The fully connected layer. It has one position, so step t makes node t.
+"""The fully connected layer, and the one that flattens an image for it.
 
-It holds most of the weights, so its cost is memory traffic. Weights are stored one row
-per input, and a row is read only if its input matters. The weight gradient, inputs.T @
-node_grads, is never stored: the optimizer builds each row as it needs it.
+A large one's cost is memory traffic. Weights are stored one row per input, and for a single step
+a row is read only if its input matters. For a short record, its gradient, inputs.T @ node_grads,
+is never stored: the optimizer builds each row as it needs it.
+
+`scratch` [3, max(K, C)] has rows for factors, for a gradient and for spare weights, and `listed`
+has the rows that the factors weigh.
 """
 
 import numpy as np
 
-from asyncrl.kernels.jit import Floats, Ints, inlined_kernel, kernel
-from asyncrl.kernels.layer import DENSE, INPUT, RELU, Layer, activate
+from asyncrl.kernels.jit import Floats, helper, kernel
+from asyncrl.kernels.layer import Layer, layer_at
 from asyncrl.kernels.linalg import (
+    add_column_sums,
     add_product,
+    add_row,
     add_rows,
-    add_span,
     clear_rows,
     dot_rows,
-    new_matrix,
+    fill_rows,
 )
+from asyncrl.kernels.optimizer import ADAM, Rule, rest_row, step_row
+from asyncrl.kernels.simd import matrix_at
 
-_BLOCK_FLOATS = 8192  # Of weights at a time, which then stay in the first-level cache.
-
-
-@kernel
-def dense_forward(layer: Layer, parent: Layer, t: int) -> None:
-    """Sum the rows of non-zero inputs or, if few inputs changed, correct the last sum."""
-    flatten_parent(layer, parent, t)
-    now, before = layer.inputs[t], layer.inputs[max(t - 1, 0)]
-    non_zero, changed = 0, 0
-    for i in range(len(now)):
-        non_zero += now[i] != 0
-        changed += now[i] != before[i]
-    afresh = t == 0 or changed >= non_zero
-    if afresh:
-        clear_rows(layer.sums, 0, 1)
-    rows, factors, count = np.empty(len(now), np.int64), np.empty(len(now), np.float32), 0
-    for i in range(len(now)):
-        factor = now[i] if afresh else now[i] - before[i]
-        rows[count], factors[count] = i, factor
-        count += factor != 0
-    add_rows(layer.sums, layer.weights, rows, factors, count)
-
-    clear_rows(layer.nodes, t, t + 1)
-    add_span(layer.nodes, t, layer.sums, 0, 0)
-    _finish_step(layer, t)
+ON_VECTOR, ON_IMAGE, ON_RECTIFIED_IMAGE = range(3)
+_LONGEST_CHAIN = 64  # Of sums that each correct the last, and so collect its rounding.
 
 
-@kernel
-def dense_forward_batch(layer: Layer, parent: Layer, steps: int) -> None:
-    """All steps as one product. Unless the parent is dense, `inputs` is filled already."""
-    inputs, weights = layer.inputs, layer.weights
-    if parent.kind == DENSE:
-        for t in range(steps):
-            row, values = inputs[t], parent.nodes[t]
-            for i in range(parent.channels):
-                row[i] = values[i]
-            row[-1] = layer.bias_input
-    clear_rows(layer.nodes, 0, steps)
-    block = max(_BLOCK_FLOATS // weights.shape[1], 16)
-    for start in range(0, len(weights), block):
-        stop = start + block
-        add_product(layer.nodes[:steps], inputs[:steps, start:stop], weights[start:stop])
-    for t in range(steps):
-        _finish_step(layer, t)
-
-
-@kernel
-def dense_backward(layer: Layer, parent: Layer, steps: int) -> None:
-    """Add to the parent's `node_grads`, once per node, for all the steps that it served."""
-    if parent.kind == INPUT:
+def dense_forward(layer: Layer, start: int, stop: int) -> None:
+    """One product. For a few rows, the weights of non-zero inputs or, if fewer, changed ones."""
+    inputs, nodes, weights = layer.parent.nodes, layer.nodes, layer.weights
+    fill_rows(nodes, start, stop, layer.bias, 0)
+    if stop - start > 3:
+        add_product(nodes[start:stop], inputs[start:stop], weights, len(weights), False, False)
         return
-    weights, grads = layer.weights, layer.node_grads
-    node_at, nodes, parent_grads = parent.node_at, parent.nodes, parent.node_grads
-    positions, gated = node_at.shape[1], parent.activation == RELU
-    served = new_matrix(1, weights.shape[1])
-    clear_rows(served, 0, 1)
-    active = np.empty(parent.channels, np.int64)
+    rows, factors = layer.listed, layer.scratch
+    for t in range(start, stop):
+        before, corrects = layer.before[t], False
+        if layer.mode != ON_VECTOR and before // _LONGEST_CHAIN == t // _LONGEST_CHAIN:
+            saved, now, earlier = 0, inputs[t], inputs[before]
+            for i in range(len(weights)):
+                saved += np.int64(now[i] != 0) - np.int64(now[i] != earlier[i])
+            corrects = saved > 0
+        if corrects:
+            fill_rows(nodes, t, t + 1, nodes, before)
+        count = np.uint64(0)
+        for i in range(len(weights)):
+            factor = inputs[t, i] - inputs[before, i] if corrects else inputs[t, i]
+            rows[count], factors[0, count] = i, factor
+            count += np.uint64(factor != 0)
+        add_rows(nodes, t, weights, rows, factors, np.int64(count))
+
+
+def dense_backward(layer: Layer, start: int, stop: int) -> None:
+    parent, grads = layer.parent, layer.node_grads
+    add_column_sums(layer.bias_grads, grads, 0, stop)
+    add_product(layer.weight_grads, parent.nodes, grads, stop, True, False)
+    if layer.mode == ON_VECTOR:
+        add_product(parent.node_grads[:stop], grads, layer.weights, layer.channels, False, True)
+
+
+def dense_backward_to_image(layer: Layer, start: int, stop: int) -> None:
+    """Add to the image's `node_grads`, once per node, for all the rows that it served."""
+    image, weights, grads, served = layer.parent.parent, layer.weights, layer.node_grads, layer.kept
+    node_at, nodes, image_grads = image.node_at, image.nodes, image.node_grads
+    positions, active, gated = node_at.shape[1], layer.listed, layer.mode == ON_RECTIFIED_IMAGE
     for position in range(positions):
-        for t in range(steps):
-            add_span(served, 0, grads, t, 0)
+        clear_rows(served, 0, stop)
+        for t in range(stop - 1, -1, -1):
+            add_row(served, t, grads, t)
             node = node_at[t, position]
-            if t + 1 < steps and node_at[t + 1, position] == node:
+            if node < image.first_node[t]:
+                add_row(served, layer.before[t], served, t)
                 continue
             count = 0
-            for c in range(len(active)):
+            for c in range(image.channels):
                 active[count] = c
                 count += (not gated) | (nodes[node, c] != 0)
             for i in range(count):
                 row = active[i] * positions + position
-                parent_grads[node, active[i]] += dot_rows(weights, row, served, 0)
-            clear_rows(served, 0, 1)
+                image_grads[node, active[i]] += dot_rows(weights, row, served, t)
+
+
+def flatten_forward(layer: Layer, start: int, stop: int) -> None:
+    """Channel by channel, as torch flattens."""
+    image, nodes = layer.parent, layer.nodes
+    node_at, values, channels = image.node_at, image.nodes, image.channels
+    positions = node_at.shape[1]
+    for t in range(start, stop):
+        fill_rows(nodes, t, t + 1, nodes, max(layer.before[t], 0))
+        for node in range(image.first_node[t], image.first_node[t + 1]):
+            position = image.position[node]
+            for c in range(channels):
+                nodes[t, np.uint64(c * positions + position)] = values[node, c]
+
+
+def flatten_backward(layer: Layer, start: int, stop: int) -> None:
+    image, grads = layer.parent, layer.node_grads
+    node_at, image_grads, channels = image.node_at, image.node_grads, image.channels
+    positions = node_at.shape[1]
+    for t in range(stop):
+        for position in range(positions):
+            node = node_at[t, position]
+            for c in range(channels):
+                image_grads[node, c] += grads[t, np.uint64(c * positions + position)]
 
 
 @kernel
-def dense_squared_norm(layer: Layer, steps: int) -> float:
-    """|X.T @ G|^2 for inputs X [T, K] and sum_grads G [T, C].
-
-    It equals the sum of (X @ X.T) * (G @ G.T), which is far cheaper while T < C.
-    """
-    inputs, grads, total = layer.inputs, layer.sum_grads, 0.0
-    if steps < grads.shape[1]:
-        for t in range(steps):
-            for s in range(t + 1):
-                overlap = np.float32(0)
-                for i in range(inputs.shape[1]):
-                    overlap += inputs[t, i] * inputs[s, i]
-                total += (1 if s == t else 2) * float(overlap) * dot_rows(grads, t, grads, s)
-        return 0.0 if -np.inf < total < 0 else total  # Rounding can dip below zero.
-    row = new_matrix(1, grads.shape[1])
-    used, factors = np.empty(steps, np.int64), np.empty(steps, np.float32)
-    for i in range(inputs.shape[1]):
-        build_gradient_row(row, inputs, grads, i, used, factors)
-        total += dot_rows(row, 0, row, 0)
-    return total
+def unstored_squared_norm(address: int, rows: int) -> float:
+    """|X.T @ G|^2 for inputs X and gradients G is the sum of (X @ X.T) * (G @ G.T)."""
+    layer, total = layer_at(address), 0.0
+    inputs, grads = layer.parent.nodes, layer.node_grads
+    for t in range(rows):
+        for s in range(t + 1):
+            overlap = np.float64(dot_rows(inputs, t, inputs, s))
+            total += (1 if s == t else 2) * overlap * dot_rows(grads, t, grads, s)
+    return 0.0 if -np.inf < total < 0 else total  # Rounding can dip below zero.
 
 
-@inlined_kernel
-def build_gradient_row(
-    row: Floats, inputs: Floats, grads: Floats, i: int, used: Ints, factors: Floats
-) -> bool:
-    """row [1, C] = inputs[:T, i] @ grads[:T], with scratch `used` and `factors` of length T.
+@kernel
+def step_unstored(
+    address: int, rows: int, offset: int, rule: Rule, shared: Floats, squares: Floats, means: Floats
+) -> None:
+    """Step the weights that start at `offset` in the flat buffers, and copy them back."""
+    layer = layer_at(address)
+    local, scratch, (count, width) = layer.weights, layer.scratch, layer.weights.shape
+    shared, means = matrix_at(shared, offset, count, width), matrix_at(means, offset, count, width)
+    squares = matrix_at(squares, offset, count, width)
+    gradient = matrix_at(scratch, scratch.shape[1], 1, width)
+    if local.ctypes.data == shared.ctypes.data:  # One address twice would stop the vectoriser.
+        local = matrix_at(scratch, 2 * scratch.shape[1], 1, width)
+    always_moves = rule.kind == ADAM or rule.weight_decay != 0
+    for row in range(count):
+        local_row = min(row, len(local) - 1)
+        clear_rows(gradient, 0, 1)
+        if _add_gradient_row(gradient, 0, layer, row, rows) or always_moves:
+            step_row(rule, gradient, 0, shared, squares, means, local, local_row, row)
+        else:
+            rest_row(rule, shared, squares, local, local_row, row)
 
-    Returns whether input i was ever non-zero.
-    """
-    count = 0
-    for t in range(len(used)):
-        used[count], factors[count] = t, inputs[t, i]
+
+@kernel
+def add_unstored(address: int, rows: int, offset: int, flat: Floats) -> None:
+    layer = layer_at(address)
+    total = matrix_at(flat, offset, len(layer.weights), layer.weights.shape[1])
+    for row in range(len(total)):
+        _add_gradient_row(total, row, layer, row, rows)
+
+
+@helper
+def _add_gradient_row(out: Floats, row: int, layer: Layer, i: int, rows: int) -> bool:
+    """out[row] += inputs[:rows, i] @ node_grads[:rows]. Returns whether that input was ever on."""
+    inputs, used, factors, count = layer.parent.nodes, layer.listed, layer.scratch, 0
+    for t in range(rows):
+        used[count], factors[0, count] = t, inputs[t, i]
         count += inputs[t, i] != 0
-    clear_rows(row, 0, 1)
-    add_rows(row, grads, used, factors, count)
+    add_rows(out, row, layer.node_grads, used, factors, count)
     return count > 0
-
-
-@kernel
-def flatten_parent(layer: Layer, parent: Layer, t: int) -> None:
-    """Write the parent's output to inputs[t], channel by channel as torch flattens it."""
-    inputs, current, changed = layer.inputs, parent.current, parent.changed
-    positions = len(current)
-    if t > 0:
-        now, before = inputs[t], inputs[t - 1]
-        for i in range(len(now)):
-            now[i] = before[i]
-    for position in range(positions):
-        if t == 0 or changed[position]:
-            for c in range(parent.channels):
-                inputs[t, c * positions + position] = current[position, c]
-    inputs[t, -1] = layer.bias_input
-
-
-@kernel
-def _finish_step(layer: Layer, t: int) -> None:
-    layer.node_at[t, 0], layer.first_node[t + 1] = t, t + 1
-    layer.origin[t, 0], layer.origin[t, 1] = t, 0
-    activate(layer, t)

@@ -18,6 +18,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Plain fastmath=True would also erase every NaN and infinity check.
 _REORDERING = {"reassoc", "contract", "arcp", "nsz", "afn"}
+_LEAN: dict[str, Any] = {"fastmath": _REORDERING, "_nrt": False}  # No counting of references.
+_POINTED_TO: dict[Callable[..., Any], Any] = {}
 
 
 def kernel(function: _Function) -> _Function:
@@ -35,13 +37,31 @@ def exact_kernel(function: _Function) -> _Function:
     return _compile(function)
 
 
-def _compile(function: Callable[..., Any], **options: Any) -> Any:
+def helper(function: _Function) -> _Function:
+    """For kernels alone to call. It allocates nothing, which makes it quick to compile."""
+    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(function, forceinline=True, error_model="numpy", **_LEAN, **wrappers)
+
+
+def address_of(function: Callable[..., Any], signature: Any) -> int:
+    """Compile or load a function that kernels call through a pointer, and so do not contain."""
+    if function not in _POINTED_TO:
+        _POINTED_TO[function] = _compile(function, functools.partial(_c_function, signature))
+    return _POINTED_TO[function].address
+
+
+def _c_function(signature: Any, function: Callable[..., Any], **options: Any) -> Any:
+    return numba.cfunc(signature, **_LEAN, **options)(function)
+
+
+def _compile(function: Callable[..., Any], jit: Any = numba.njit, **options: Any) -> Any:
     # Numba names a cache entry after its function, and misses edits to callees in other files.
-    function.__qualname__ += f"_{_source_digest(function.__module__.rpartition('.')[2])}"
+    digest = _source_digest(function.__module__.rpartition(".")[2])
+    function.__qualname__ = f"{function.__name__}_{digest}"
     try:
-        return numba.njit(function, cache=True, error_model="numpy", **options)
+        return jit(function, cache=True, error_model="numpy", **options)
     except RuntimeError:  # No cache folder is writable.
-        return numba.njit(function, error_model="numpy", **options)
+        return jit(function, error_model="numpy", **options)
 
 
 @functools.cache

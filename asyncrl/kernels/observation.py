@@ -1,45 +1,50 @@
-"""The input layer: find what changed in an observation, normalise it, put channels last."""
+"""An image on its way in: find what changed, normalise it, and put its channels last.
+
+`nodes` [P + 1, channels] is the latest image, without padding. For each number of an observation,
+`index` has its position and channel, and `weights` its mean, scale, lowest and highest value.
+`weights` may have one row for all. `listed[0]` is 1 if it changed, so all must be read again.
+"""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncrl.kernels.jit import Floats, kernel
+from asyncrl.kernels.jit import helper
 from asyncrl.kernels.layer import Layer
 from asyncrl.kernels.simd import LANES, load, lowest_bit, unequal_lanes
 
 
-@kernel
-def read_observation(
-    layer: Layer,
-    observation: NDArray[Any],
-    seen: NDArray[Any],
-    is_first: bool,
-    mean: Floats,
-    scale: Floats,
-    limit: float,
-) -> None:
-    """Set `layer.current` to clip((observation - mean) * scale, -limit, limit).
+def read_bytes(layer: Layer, row: int, stop: int) -> None:
+    _read(layer, row, layer.raw, layer.seen)
 
-    Args:
-        observation: [channels, P], uint8 or float32.
-        seen: [channels, P], the observation before, unless this `is_first`. Updated.
-        mean, scale: [channels, P], with strides of 0 where they repeat.
-    """
-    current, changed = layer.current, layer.changed
-    channels, positions = seen.shape
-    changed[:] = 0
-    for c in range(channels):
-        for start in range(0, positions, LANES):
-            if is_first or start + LANES > positions:
-                pending = (1 << min(positions - start, LANES)) - 1
-            else:
-                pending = unequal_lanes(load(observation, c, start), load(seen, c, start))
+
+def read_floats(layer: Layer, row: int, stop: int) -> None:
+    _read(layer, row, layer.kept, layer.scratch)
+
+
+@helper
+def _read(layer: Layer, row: int, observations: NDArray[Any], seen: NDArray[Any]) -> None:
+    """`observations` has the record's rows, and `seen` the one that `nodes` was made from."""
+    image, changed, index, constants = layer.nodes, layer.changed, layer.index, layer.weights
+    before, size, is_stale = layer.before[row], len(index), layer.listed[0]
+    layer.listed[0] = 0
+    for p in range(changed.size):
+        changed[0, p] = before < 0
+    for start in range(0, size, LANES):
+        values, valid = load(observations, row, start), (1 << min(size - start, LANES)) - 1
+        pending = valid if is_stale else valid & unequal_lanes(values, load(seen, 0, start))
+        while pending:
+            i = np.uint64(start + lowest_bit(pending))
+            pending &= pending - 1
+            seen[0, i], k = observations[row, i], min(i, np.uint64(len(constants) - 1))
+            value = (np.float32(seen[0, i]) - constants[k, 0]) * constants[k, 1]
+            low, high, position = constants[k, 2], constants[k, 3], np.uint64(index[i, 0])
+            value = low if value < low else value
+            image[position, np.uint64(index[i, 1])] = high if value > high else value
+            changed[0, position] |= before == row - 1
+        if 0 <= before < row - 1:
+            pending = valid & unequal_lanes(values, load(observations, before, start))
             while pending:
-                p = np.uint64(start + lowest_bit(pending))
+                changed[0, index[start + lowest_bit(pending), 0]] = 1
                 pending &= pending - 1
-                seen[c, p] = observation[c, p]
-                value = (np.float32(seen[c, p]) - mean[c, p]) * scale[c, p]
-                current[p, c] = limit if value > limit else -limit if value < -limit else value
-                changed[p] = 1

@@ -18,8 +18,10 @@ from asyncrl.network.actions import greedy_action
 from asyncrl.network.compiled_model import CompiledModel
 from asyncrl.network.heads import CompiledHead
 from asyncrl.network.inputs import as_action_value
-from asyncrl.network.plan import NotCompilableError, Plan
-from asyncrl.network.watch import ModelWatch
+from asyncrl.network.layout import Layout
+from asyncrl.network.modules import require_known
+from asyncrl.network.verify import verified_plan
+from asyncrl.network.watch import ModelWatch, NotCompilableError
 from asyncrl.utils.batch import batch_states
 
 
@@ -40,25 +42,25 @@ class CompiledPolicy(threading.local):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._agent,)
 
-    def is_usable(self) -> bool:
+    def is_usable(self, obs: Any) -> bool:
         """Whether the kernels can run the model as it is now."""
         agent = self._agent
         if agent.model is not self._watched or self._watch.changed():
             self._watched, self._watch = agent.model, ModelWatch(agent.model)
-            self._model = model = _compile(agent)
+            self._model = model = _compile(agent, obs)
             if model and model.tables.heads[:1] == (OTHER_POLICY,):
                 self._head = CompiledHead(model.plan.outputs[0].head, model.tables.widths[0])
+        if self._model and self._model.plan.watch.change():
+            self._model = None
         return self._model is not None and agent.batch_states is batch_states
 
     def act(self, obs: Any, memory: Any, deterministic: bool, legal: Legal) -> tuple[Any, Any]:
-        """The action and the next memory, which is shaped as torch's LSTMs have theirs."""
+        """The action and the next memory, which is shaped as torch's layers have theirs."""
         model = self._model
         assert model
-        model.begin(memory and [(np.asarray(h), np.asarray(c)) for h, c in memory])
+        model.begin(memory)
         model.forward(self._agent.phi(obs))
-        if after := model.memory():
-            memory = tuple((h[None, None], c[None, None]) for h, c in after)
-        return self._choose(model, deterministic, legal), memory
+        return self._choose(model, deterministic, legal), model.memory()
 
     def _choose(self, model: CompiledModel, deterministic: bool, legal: Legal) -> Any:
         """Draws come from torch's generator, so its seed repeats them."""
@@ -105,11 +107,14 @@ def one_thread() -> Iterator[None]:
             torch.set_num_threads(count)
 
 
-def _compile(agent: Any) -> CompiledModel | None:
+def _compile(agent: Any, obs: Any) -> CompiledModel | None:
     """An agent on torch does not have its weights in the kernels' order, and they stay put."""
-    with contextlib.suppress(NotCompilableError):
+    with contextlib.suppress(NotCompilableError), one_thread():
         if not (agent.recurrent and isinstance(agent, DQN)):  # That one reads histories.
-            model = CompiledModel(Plan(agent.model), 1, Moves.NEVER, in_place=True)
+            require_known(agent.model)
+            Layout(agent.model).place(Moves.NEVER)
+            plan = verified_plan(agent.model, agent.phi(obs), gradients=False)
+            model = CompiledModel(plan, 1, Moves.NEVER, in_place=True)
             return model if model.tables.heads or not has_policy(agent) else None
     return None
 

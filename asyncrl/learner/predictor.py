@@ -58,7 +58,7 @@ class Predictor:
         is_stepwise, compiled = len(rows) <= _FEW or self._agent.recurrent, self._compiled
         if self._has_own_act:
             chosen, memories = self._ask_the_agent(rows, masks, deterministic), tuple(before)
-        elif is_stepwise and compiled and compiled.is_usable():
+        elif is_stepwise and compiled and compiled.is_usable(rows[0]):
             steps = map(compiled.act, rows, before, [deterministic] * len(rows), masks)
             chosen, memories = zip(*steps, strict=True)
         else:

@@ -1,4 +1,4 @@
-"""The compiled backend: a plain network on the kernels."""
+"""The compiled backend: a traced model on the kernels."""
 
 import functools
 import math
@@ -12,21 +12,22 @@ from numpy.typing import NDArray
 
 from asyncrl.kernels.atomic import increment
 from asyncrl.kernels.jit import Floats
-from asyncrl.kernels.linalg import new_matrix
-from asyncrl.kernels.optimizer import Rule, step_matrix
+from asyncrl.kernels.layer import zeros
+from asyncrl.kernels.optimizer import Rule
 from asyncrl.kernels.policy import MODE, choose
 from asyncrl.losses.loss import Loss, LossStatistics
 from asyncrl.losses.outputs import PLAIN, SOFTMAX, Outputs
 from asyncrl.masks import Legal, best_legal, stacked
-from asyncrl.memory.flat import CannotMoveError, Moves, pack
+from asyncrl.memory.flat import Moves
 from asyncrl.network import rules
 from asyncrl.network.actions import restrict
-from asyncrl.network.compiled_model import BEGAN_OTHERWISE, CompiledModel
+from asyncrl.network.compiled_model import CompiledModel
 from asyncrl.network.gradient_sum import GradientSum
 from asyncrl.network.heads import CompiledHead
-from asyncrl.network.inputs import as_action_value, features_of, unbatch
+from asyncrl.network.inputs import CPU, as_action_value, features_of, unbatch
 from asyncrl.network.network import Network, Setup
-from asyncrl.network.plan import NotCompilableError, Plan
+from asyncrl.network.plan import Plan
+from asyncrl.trees import map_leaves
 from asyncrl.utils.batch import batch_states
 
 
@@ -39,9 +40,8 @@ class CompiledNetwork(Network):
 
     name = "compiled"
 
-    def __init__(self, setup: Setup, moves: Moves) -> None:
+    def __init__(self, setup: Setup, moves: Moves, plan: Plan) -> None:
         super().__init__(setup, moves)
-        plan = _plan_of(setup)
         self._model = CompiledModel(plan, setup.rows, moves, setup.in_place)
         self._phi, self._tables = setup.phi, self._model.tables
         self._head, self._width = next(iter(self._tables.heads), None), self._tables.widths[0]
@@ -54,12 +54,7 @@ class CompiledNetwork(Network):
         self._own_grads: dict[torch.Tensor, torch.Tensor] = {}  # Left on the parameters by a loss.
         self._played: tuple[int, int] | None = None  # The weights that `play` has read.
         if (optimizer := setup.optimizer) is not None:
-            averages = zip(*(rules.moving_averages(optimizer, p) for p in plan.slots), strict=True)
-            self._squares, self._means = (self._model.place(x, moves) for x in averages)
-            try:
-                self._counts = pack([optimizer.state[p]["step"] for p in plan.slots], moves).numpy()
-            except CannotMoveError:
-                raise NotCompilableError(BEGAN_OTHERWISE) from None
+            self._squares, self._means, self._counts = plan.layout.place_state(optimizer, moves)
 
     def begin(self, memory: Any = None) -> None:
         self._model.begin(memory)
@@ -97,7 +92,9 @@ class CompiledNetwork(Network):
 
     def prepare(self, states: Any) -> Any:
         features = features_of(phi := self._phi, states)
-        return np.array([phi(obs) for obs in unbatch(states)]) if features is None else features
+        if features is None:
+            return map_leaves(torch.Tensor.numpy, batch_states(unbatch(states), CPU, phi))
+        return features
 
     def forward(self, inputs: Any, legal: Legal = None) -> None:
         self.begin()
@@ -233,28 +230,13 @@ class CompiledNetwork(Network):
     @functools.cached_property
     def _total(self) -> Floats:
         """The accumulated gradient, laid out like the weights."""
-        return new_matrix(1, self._model.plan.size)[0]
+        return zeros(self._model.plan.size)
 
     def _step_by(self, gradient: Floats, rule: Rule) -> None:
-        flat = gradient, self._model.shared, self._squares, self._means, self._model.local
-        step_matrix(rule, *(x[None] for x in flat))
+        self._model.step_by(gradient, rule, self._squares, self._means)
 
     def _next_rule(self, norm: float, max_grad_norm: float | None, l2: float) -> Rule:
         optimizer, scale = self._optimizer, rules.clip_scale(norm, max_grad_norm)
         return rules.make_rule(
             optimizer, optimizer.param_groups[0], increment(self._counts), scale, l2
         )
-
-
-def _plan_of(setup: Setup) -> Plan:
-    if setup.batch_states is not batch_states:
-        raise NotCompilableError("batch_states is replaced")
-    plan = Plan(setup.model)
-    if plan.is_recurrent != setup.recurrent:
-        raise NotCompilableError("the model does not agree with `recurrent`")
-    if setup.optimizer is not None:
-        if reason := rules.why_not_fused(setup.optimizer):
-            raise NotCompilableError(reason)
-        if [set(group["params"]) for group in setup.optimizer.param_groups] != [set(plan.slots)]:
-            raise NotCompilableError("the optimizer does not hold all parameters in one group")
-    return plan

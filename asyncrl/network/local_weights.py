@@ -15,6 +15,7 @@ from asyncrl.kernels.atomic import increment
 from asyncrl.kernels.optimizer import step_matrix
 from asyncrl.network import rules
 from asyncrl.network.gradient_sum import GradientSum
+from asyncrl.network.layout import Layout
 from asyncrl.nn import RunningNormalization
 from asyncrl.storage.saved_agent import all_finite
 
@@ -49,7 +50,14 @@ class LocalWeights:
             if shared is not None
         ]
         self._read_only = set(self._buffers) if is_pure else normalization_buffers(model)
-        self._fusable = all(p.dtype == torch.float32 and p.is_contiguous() for p in self._local)
+        # Weights that were laid out for the kernels before a trace failed are stepped as they lie.
+        slots = Layout(model).slots
+        self._fusable = all(
+            p.dtype == torch.float32
+            and (p.is_contiguous() or p.stride() == slots[p].strides)
+            and all(_lie_alike(p, x) for x in optimizer.state.get(p, {}).values())
+            for p in self._local
+        )
         if not self._can_fuse():
             # Torch's own `step` needs this. Imported before the fork, it is paid for only once.
             importlib.import_module("torch._dynamo")
@@ -142,19 +150,29 @@ class LocalWeights:
             for shared in group["params"]:
                 if shared not in grads:
                     continue
+                tensors = shared, *rules.moving_averages(optimizer, shared)
                 count = increment(self._row(optimizer.state[shared]["step"])[0])
-                tensors = shared, *rules.moving_averages(optimizer, shared), self._local[shared]
-                gradient = grads[shared].view(1, -1).numpy()
-                rule = rules.make_rule(optimizer, group, count, scale)
-                step_matrix(rule, gradient, *map(self._row, tensors))
-                stepped += 1
+                rule, rows = (
+                    rules.make_rule(optimizer, group, count, scale),
+                    [*map(self._row, tensors)],
+                )
+                if shared.is_contiguous():
+                    gradient = grads[shared].view(1, -1).numpy()
+                    step_matrix(rule, gradient, *rows, self._row(self._local[shared]))
+                    stepped += 1
+                else:
+                    spread = torch.zeros(2, rows[0].size)
+                    spread.as_strided(shared.shape, shared.stride()).copy_(grads[shared])
+                    step_matrix(rule, spread[:1].numpy(), *rows, spread[1:].numpy())
         self._local_is_fresh = stepped == len(self._local)
 
     def _row(self, tensor: Tensor) -> NDArray[Any]:
-        """A view of it as [1, N]. Making one takes longer than a small layer's step."""
+        """A view [1, N] of its memory. Making one takes longer than a small layer's step."""
         place = tensor.data_ptr(), tensor.numel(), tensor.dtype
         if (row := self._rows.get(place)) is None:
-            row = self._rows[place] = tensor.detach().view(1, -1).numpy()
+            axes = zip(tensor.shape, tensor.stride(), strict=True)
+            size = 1 + sum((n - 1) * stride for n, stride in axes)
+            row = self._rows[place] = tensor.detach().as_strided((1, size), (size, 1)).numpy()
         return row
 
 
@@ -162,6 +180,13 @@ def normalization_buffers(model: nn.Module) -> set[Tensor]:
     """The agent updates these itself, in shared memory, so no copy may be written over them."""
     running = [x for x in model.modules() if isinstance(x, RunningNormalization)]
     return {buffer for module in running for buffer in module.buffers()}
+
+
+def _lie_alike(parameter: Tensor, state: Any) -> bool:
+    if not isinstance(state, Tensor) or state.shape != parameter.shape:
+        return True
+    is_plain = state.is_contiguous() and parameter.is_contiguous()
+    return is_plain or state.stride() == parameter.stride()
 
 
 def _norm(grads: dict[Tensor, Tensor]) -> float:

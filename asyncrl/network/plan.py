@@ -1,221 +1,253 @@
-"""Read a torch model as a tree of layers that the kernels can run."""
+"""Read a torch model as a graph that the kernels can run, by tracing it on an observation."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributions, nn
 
-from asyncrl import q_functions
-from asyncrl.kernels.layer import CONV, DENSE, IDENTITY, LSTM, RELU, TANH
-from asyncrl.kernels.simd import LANES
-from asyncrl.memory.flat import Slot
+from asyncrl import policies, q_functions
+from asyncrl.network import graph as kinds
+from asyncrl.network.attributes import AttributeWatch
+from asyncrl.network.graph import Op
 from asyncrl.network.heads import is_policy_head
-from asyncrl.network.watch import find_customisation
-from asyncrl.nn import Branched, InputNormalization, RecurrentSequential, RunningNormalization
-from asyncrl.policies import ACERDiscreteActionHead
-from asyncrl.q_functions import DiscreteActionValueHead
-from asyncrl.q_functions.fully_connected import FullyConnected, as_module
+from asyncrl.network.layout import Layout
+from asyncrl.network.modules import require_known
+from asyncrl.network.operations import RULES, dense
+from asyncrl.network.tracer import Tracer
+from asyncrl.network.watch import ModelWatch, NotCompilableError
+from asyncrl.nn import RecurrentSequential
+from asyncrl.q_functions import DiscreteActionValue, DiscreteActionValueHead
+from asyncrl.trees import leaves, map_leaves
 
-_ACTIVATIONS: dict[type, int] = {nn.ReLU: RELU, nn.Tanh: TANH}
-_LAYERED = (
-    FullyConnected,
-    q_functions.FCStateQFunctionWithDiscreteAction,
-    q_functions.DistributionalFCStateQFunctionWithDiscreteAction,
-    q_functions.FCQuadraticStateQFunction,
-)
-_TORCH_HEADS = (q_functions.DuelingHead, q_functions.DistributionalHead, q_functions.QuadraticHead)
+_TORCH_HEADS = q_functions.DistributionalHead, q_functions.QuadraticHead
+_OWN_VARIANCE = policies.GaussianHeadWithStateIndependentCovariance
 
 
-class NotCompilableError(ValueError):
-    """The kernels cannot do exactly what torch would. The message says why."""
+class UnsuitableInputError(NotCompilableError):
+    """The model's `forward` raised an exception."""
 
 
-@dataclasses.dataclass
-class LayerPlan:
-    """A weight and its bias, stored as a matrix: a row per input, then the bias."""
+class Field(NamedTuple):
+    """One array of an observation."""
 
-    module: nn.Module
-    kind: int
-    weight: Tensor
-    bias: Tensor | None
-    parent: int  # 0 is the observation; the first layer is 1
-    depth: int  # input channels, with the parent's padding
-    offset: int
-    activation: int = IDENTITY
-
-    @property
-    def channels(self) -> int:
-        return len(self.weight) // (4 if self.kind == LSTM else 1)
-
-    @property
-    def columns(self) -> int:
-        return -(-len(self.weight) // LANES) * LANES
-
-    @property
-    def rows(self) -> int:
-        return self.depth * self.weight.shape[2:].numel() + 1
-
-    @property
-    def end(self) -> int:
-        return self.offset + self.rows * self.columns
-
-    def slots(self) -> dict[Tensor, Slot]:
-        strides: tuple[int, ...] = (1, self.columns)
-        if self.kind == CONV:
-            pixel = self.depth * self.columns
-            strides += (self.weight.shape[3] * pixel, pixel)
-        slots = {self.weight: Slot(self.offset, strides)}
-        if self.bias is not None:
-            slots[self.bias] = Slot(self.end - self.columns, (1,))
-        return slots
+    path: tuple[Any, ...]
+    shape: tuple[int, ...]
+    is_bytes: bool
 
 
 class Output(NamedTuple):
-    """A value on its way through the model."""
+    """A table that the kernels end with, and the head that follows it, if any."""
 
-    layer: int = 0
-    flat: bool = False
-    head: Any = None  # the module that ends the model here, if any
+    op: Op
+    tensor: Tensor  # As torch computed it for the traced batch.
+    head: Any = None
 
 
-class Join(NamedTuple):
-    """A value that torch makes from others, after the kernels have run."""
+class Join:
+    """What torch makes from outputs, after the kernels have run."""
 
-    function: Callable[..., Any]
-    parts: tuple["Output | Join", ...]
+    def __init__(self, function: Callable[..., Any], *parts: "Output | Join") -> None:
+        self.function, self.parts = function, parts
+
+    def __getattr__(self, name: str) -> Any:
+        raise NotCompilableError("the model's forward goes on after a head")
 
 
 class Plan:
-    """The layers of `model`, parents first. Raises NotCompilableError.
+    """The graph of `model` for batches like `batch`. Raises NotCompilableError.
+
+    A recurrent model reads the batch as one sequence.
 
     Attributes:
+        ops: Those that the outputs depend on, parents first.
         outputs: Where the kernels end.
         has_torch_heads: Whether a head that no kernel knows, such as C51's, follows them.
+        memories: The recurrent modules.
+        sources: The buffers that constants are computed from.
+        watch: Of the Python values that the graph holds as constants.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        if reason := find_customisation(model):
-            raise NotCompilableError(reason)
-        self.layers: list[LayerPlan] = []
-        self.normalization: InputNormalization | None = None
-        self.flattens_observation = self.has_torch_heads = False
-        self._branched: set[int] = set()
-        self.is_recurrent = type(model) is RecurrentSequential
-        self._result = self._follow(model, Output())
-        self.outputs = list(_outputs_in(self._result))
-        ends = {output.layer for output in self.outputs}
-        if 0 in ends or len(ends) < len(self.outputs) or ends & {x.parent for x in self.layers}:
-            raise NotCompilableError("an output has no last layer of its own")
-        if any(self.layer(output).kind != DENSE for output in self.outputs):
-            raise NotCompilableError("an output's last layer is not Linear")
-        self.slots = {p: slot for layer in self.layers for p, slot in layer.slots().items()}
-        self.size = self.layers[-1].end
-        self._check_parameters(model)
-
-    def layer(self, output: Output) -> LayerPlan:
-        return self.layers[output.layer - 1]
+    def __init__(self, model: nn.Module, batch: Any) -> None:
+        require_known(model)
+        self.layout, self.watch = Layout(model), watch_of(model)
+        self.model, self.model_watch = model, ModelWatch(model)
+        self.slots, self.size = self.layout.slots, self.layout.size
+        self.memories: list[nn.RNNBase] = []
+        self.has_torch_heads = False
+        self._tracer = tracer = Tracer(self.layout, RULES, len(leaves(batch)[0]))
+        self._copies: dict[nn.Module, tuple[nn.Module, list[dict[str, Any]]]] = {}
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                self._result = self._trace(self._copy(model), map_leaves(torch.clone, batch))
+            if tracer.error:
+                raise tracer.error
+        except NotCompilableError:
+            raise
+        except Exception as error:
+            shapes = map_leaves(lambda x: tuple(x.shape[1:]), batch)
+            raise UnsuitableInputError(
+                f"the model cannot take an input of shape {shapes} while it is traced ({error})"
+            ) from None
+        finally:
+            if changed := self.watch.change():
+                self.watch.undo()
+        if changed := changed or self._attribute_that_was_set():
+            raise NotCompilableError(f"the model's forward changes {changed}")
+        self.outputs, self.sources = list(_outputs_in(self._result)), tracer.sources
+        needed = {output.op for output in self.outputs}
+        for op in reversed(tracer.graph.ops):
+            needed.update(op.inputs if op in needed else ())
+        self.ops = [op for op in tracer.graph.ops if op in needed]
+        del self._tracer, self._copies
 
     def apply_heads(self, tensors: list[Tensor]) -> Any:
-        """What the model's `forward` returns, given the tensors of `outputs`."""
+        """What the model's `forward` returns, given the tables [rows, width] of `outputs`."""
         return _apply_heads(self._result, iter(tensors))
 
-    def require_same_layout(self, copy: "Plan") -> None:
-        if (list(copy.slots.values()), copy.size) != (list(self.slots.values()), self.size):
-            raise NotCompilableError("the model's target or average copy has other layers")
+    def _trace(self, model: nn.Module, x: Any) -> Output | Join:
+        tracer = self._tracer
+        for path, tensor in _with_paths(x):
+            field = Field(path, tuple(tensor.shape[1:]), tensor.dtype == torch.uint8)
+            tracer.bind(tensor, tracer.graph.add(kinds.INPUT, [tensor[0].numel()], source=field))
+        for layer in model if type(model) is RecurrentSequential else [model]:
+            if isinstance(layer, nn.LSTM | nn.GRU):
+                x = self._remember(layer, x)
+            else:
+                with tracer:
+                    x = layer(x)
+        with tracer:
+            result = self._end(x)
+        if type(x) in (tuple, list):  # Losses find the policy and the values by their place.
+            self.has_torch_heads |= any(len([*_outputs_in(x)]) != 1 for x in result.parts[:2])  # type: ignore[union-attr]
+        return result
 
-    def _follow(self, module: nn.Module, value: Output | Join) -> Output | Join:
-        kind = type(module)
-        holds_lstms = kind is RecurrentSequential and self.is_recurrent
-        if kind is nn.Sequential or kind in _LAYERED or holds_lstms:
-            for child in _steps_of(module):
-                if holds_lstms and type(child) is nn.LSTM and isinstance(value, Output):
-                    value = self._add_lstm(child, value)
-                else:
-                    value = self._follow(child, value)
-            return value
-        if kind in _TORCH_HEADS or (kind is DiscreteActionValueHead and isinstance(value, Join)):
+    def _remember(self, module: nn.LSTM | nn.GRU, x: Tensor) -> Tensor:
+        """Each layer is a dense one for its input, another for its state, and a cell."""
+        if module.bidirectional or module.proj_size or module.dropout or x.ndim != 2:
+            raise NotCompilableError(f"there is no kernel for {module}")
+        tracer, size, op = self._tracer, module.hidden_size, self._tracer.vector(x)
+        for depth in range(module.num_layers):
+            place = len(self.memories), depth
+            state, sums = tracer.graph.add(kinds.STATE, [size], source=place), []
+            for side, parent in [("ih", op), ("hh", state)]:
+                weight, bias = (
+                    getattr(module, f"{x}_{side}_l{depth}", None) for x in ("weight", "bias")
+                )
+                sums.append(dense(tracer, parent, weight, bias))  # type: ignore[arg-type]
+            op = tracer.graph.add(module.mode.lower(), [size], *sums, source=place)
+            sums[0].needs_grad = sums[1].needs_grad = op.needs_grad
+        self.memories.append(module)
+        tracer.bind(result := module(x)[0], op)
+        return result
+
+    def _copy(self, module: Any) -> Any:
+        """It shares the parameters, but stops at heads, and keeps any attribute that is set."""
+        if module is None or module in self._copies:
+            return None if module is None else self._copies[module][0]
+        twin = object.__new__(type(module))
+        fields = vars(twin)
+        fields.update({k: dict(x) if k in _REGISTRIES else x for k, x in vars(module).items()})
+        fields["_modules"] = {name: self._copy(x) for name, x in module._modules.items()}
+        if _is_head(module):
+            fields["forward"] = functools.partial(self._head, module)
+        elif type(module) is policies.ACERDiscreteActionHead:
+            fields["forward"] = lambda x: Join(
+                _with_value, *map(self._end, (twin.pi(x), twin.q(x)))
+            )
+        self._copies[module] = twin, [dict(x) for x in _tables_of(twin)]
+        return twin
+
+    def _attribute_that_was_set(self) -> str | None:
+        for twin, tables in self._copies.values():
+            for new, old in zip(_tables_of(twin), tables, strict=True):
+                for name, value in new.items():
+                    if value is not old.get(name, self) and not isinstance(twin, nn.RNNBase):
+                        return name
+        return None
+
+    def _head(self, head: Any, x: Any) -> Join:
+        if type(head) in _TORCH_HEADS:
             self.has_torch_heads = True
-            return Join(module.forward, (value,))
-        if isinstance(value, Join):
-            raise NotCompilableError(f"{kind.__name__} follows Branched or a head")
-        if type(module) is Branched:
-            return self._branch(_as_tuple, list(module.child_modules), value)
-        if type(module) is ACERDiscreteActionHead:
-            return self._branch(_with_value, [module.pi, module.q], value)
-        return self._apply(module, value)
+            return Join(head.forward, self._end(x))
+        if type(head) is _OWN_VARIANCE:
+            x = torch.cat([x, head.var_param.expand_as(x)], 1)
+            head = policies.GaussianHeadWithDiagonalCovariance(head.var_func)
+        return Join(_same, self._output(x, head))
 
-    def _branch(self, join: Callable[..., Any], children: list[nn.Module], value: Output) -> Join:
-        self._branched.add(value.layer)
-        return Join(join, tuple(self._follow(child, value) for child in children))
+    def _end(self, x: Any) -> Output | Join:
+        """What `forward` returned, as outputs and the way to put them together."""
+        if isinstance(x, Join | Tensor):
+            return x if isinstance(x, Join) else self._output(x, None)
+        if type(x) is DiscreteActionValue:
+            return self._output(x.q_values, DiscreteActionValueHead())
+        if isinstance(x, distributions.Distribution):
+            return self._distribution(x)
+        if type(x) is dict:
+            keys = list(x)
+            return Join(lambda *z: dict(zip(keys, z, strict=True)), *map(self._end, x.values()))
+        if isinstance(x, tuple | list):
+            make: Any = getattr(x, "_make", type(x))
+            return Join(lambda *z: make(z), *map(self._end, x))
+        raise NotCompilableError(f"the model's forward returns a {type(x).__name__}")
 
-    def _apply(self, module: nn.Module, value: Output) -> Output:
-        kind, own = type(module), value.layer not in self._branched
-        if value.head:
-            raise NotCompilableError(f"{kind.__name__} follows the head")
-        if kind is nn.Identity:
-            return value
-        if is_policy_head(module) or kind is DiscreteActionValueHead:
-            return value._replace(head=module)
-        if type(module) is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
-            return value._replace(flat=True)
-        if type(module) is nn.Linear or type(module) is nn.Conv2d:
-            return self._add_layer(module, module.weight, module.bias, value)
-        is_raw = value == Output() and own and self.normalization is None
-        if (type(module) is InputNormalization or type(module) is RunningNormalization) and is_raw:
-            self.normalization = module
-            return value
-        is_bare = value.layer and own and self.layer(value).activation == IDENTITY
-        if kind in _ACTIVATIONS and is_bare and self.layer(value).kind != LSTM:
-            self.layer(value).activation = _ACTIVATIONS[kind]
-            return value
-        raise NotCompilableError(f"there is no kernel for {kind.__name__} at its place")
+    def _distribution(self, policy: Any) -> Output:
+        """As the head that would make it."""
+        tracer, inner = self._tracer, getattr(policy, "base_dist", None)
+        if type(policy) is distributions.Categorical and policy in tracer.distributions:
+            logits, probs = (tracer.distributions[policy][name] for name in ("logits", "probs"))
+            source, is_log = tracer.softmaxes.get(
+                logits if probs is None else probs, (logits, True)
+            )
+            if source is not None and is_log == (probs is None):
+                return self._output(source, policies.SoftmaxCategoricalHead())
+        is_vector = type(policy) is distributions.Independent and len(policy.event_shape) == 1
+        if is_vector and type(inner) is distributions.Normal and inner in tracer.distributions:
+            mean, scale = (tracer.distributions[inner][name] for name in ("loc", "scale"))
+            table = torch.cat([mean, torch.as_tensor(scale).log().expand(mean.shape)], 1)
+            head = policies.GaussianHeadWithDiagonalCovariance(lambda x: torch.exp(2 * x))
+            return self._output(table, head)
+        raise NotCompilableError(f"there is no kernel for this {type(policy).__name__}")
 
-    def _add_lstm(self, lstm: nn.LSTM, value: Output) -> Output:
-        """Two layers: a dense one for the input's weights, and one for the recurrent weights."""
-        if lstm.num_layers != 1 or lstm.bidirectional or lstm.proj_size or value.head:
-            raise NotCompilableError(f"there is no kernel for {lstm}")
-        named = dict(lstm.named_parameters())
-        value = self._add_layer(lstm, named["weight_ih_l0"], named.get("bias_ih_l0"), value)
-        value = self._add_layer(lstm, named["weight_hh_l0"], named.get("bias_hh_l0"), value)
-        self.layer(value).kind = LSTM
-        return value
-
-    def _add_layer(
-        self, module: nn.Module, weight: Tensor, bias: Tensor | None, value: Output
-    ) -> Output:
-        depth, kind = weight.shape[1], CONV if isinstance(module, nn.Conv2d) else DENSE
-        if isinstance(module, nn.Conv2d):
-            plain = module.groups == 1 and module.dilation == (1, 1) and not value.flat
-            if not plain or module.padding_mode != "zeros" or isinstance(module.padding, str):
-                raise NotCompilableError(f"there is no kernel for {module}")
-            depth = self.layer(value).columns if value.layer else depth
-        elif value.layer == 0:
-            self.flattens_observation = value.flat
-        elif not value.flat:
-            raise NotCompilableError(f"{type(module).__name__} follows Conv2d without Flatten")
-        offset = self.layers[-1].end if self.layers else 0
-        self.layers.append(LayerPlan(module, kind, weight, bias, value.layer, depth, offset))
-        return Output(len(self.layers), flat=kind == DENSE)
-
-    def _check_parameters(self, model: nn.Module) -> None:
-        addresses = [p.data_ptr() for layer in self.layers for p in layer.slots()]
-        if len(set(addresses)) < len(addresses):
-            raise NotCompilableError("some parameters are tied")
-        for name, parameter in model.named_parameters():
-            if not parameter.requires_grad:
-                raise NotCompilableError(f"parameter {name} is frozen")
-            if parameter.dtype != torch.float32 or parameter not in self.slots:
-                raise NotCompilableError(f"parameter {name} is not a float32 weight or bias")
+    def _output(self, x: Any, head: Any) -> Output:
+        """It is a copy, which losses may write to."""
+        tracer = self._tracer
+        with torch._C.DisableTorchFunction():
+            is_table = isinstance(x, Tensor) and (head is None or x.ndim == 2 or tracer.rows == 1)
+            if not (is_table and x.dtype == torch.float32 and tracer.is_traced(x)):
+                raise NotCompilableError("an output is not a table of float32 that the model made")
+            (ids,) = tracer.columns(tracer.ids(x))
+            if len(ids) * tracer.rows != x.numel():
+                raise NotCompilableError("an output has no row for each observation")
+            return Output(tracer.graph.mix(ids[:, None]), x.clone(), head)
 
 
-def _steps_of(module: Any) -> Iterator[nn.Module]:
-    for step in module if isinstance(module, nn.Sequential) else module.steps():
-        child = Branched(*step) if isinstance(step, tuple) else as_module(step)
-        if not isinstance(child, nn.Module):
-            raise NotCompilableError(f"there is no kernel for {getattr(step, '__name__', step)}")
-        yield child
+_REGISTRIES = "_parameters", "_buffers", "_modules"
+
+
+def watch_of(model: nn.Module) -> AttributeWatch:
+    """A head is not traced, so it may change."""
+    heads = {x for module in model.modules() if _is_head(module) for x in module.modules()}
+    by_hand = RecurrentSequential, policies.ACERDiscreteActionHead
+    return AttributeWatch([x for x in model.modules() if x not in heads and type(x) not in by_hand])
+
+
+def _is_head(module: nn.Module) -> bool:
+    others = *_TORCH_HEADS, _OWN_VARIANCE, DiscreteActionValueHead
+    return is_policy_head(module) or type(module) in others
+
+
+def _tables_of(module: nn.Module) -> list[dict[str, Any]]:
+    return [vars(module), *(vars(module)[name] for name in _REGISTRIES)]
+
+
+def _with_paths(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    if isinstance(tree, Tensor):
+        yield path, tree
+    else:
+        for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _with_paths(item, (*path, key))
 
 
 def _outputs_in(value: Output | Join) -> Iterator[Output]:
@@ -226,14 +258,17 @@ def _outputs_in(value: Output | Join) -> Iterator[Output]:
             yield from _outputs_in(part)
 
 
-def _apply_heads(value: Output | Join, tensors: Iterator[Tensor]) -> Any:
+def _apply_heads(value: Output | Join, tables: Iterator[Tensor]) -> Any:
     if isinstance(value, Join):
-        return value.function(*(_apply_heads(part, tensors) for part in value.parts))
-    return next(tensors) if value.head is None else value.head.forward(next(tensors))
+        return value.function(*(_apply_heads(part, tables) for part in value.parts))
+    table = next(tables)
+    if value.head is not None:
+        return value.head.forward(table)
+    return table if value.tensor.ndim == 2 else table.reshape(-1, *value.tensor.shape[1:])
 
 
-def _as_tuple(*parts: Any) -> tuple[Any, ...]:
-    return parts
+def _same(x: Any) -> Any:
+    return x
 
 
 def _with_value(policy: Any, q: Any) -> tuple[Any, Any, Tensor]:

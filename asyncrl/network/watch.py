@@ -6,6 +6,10 @@ from torch.nn.modules import module as torch_module
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
+class NotCompilableError(ValueError):
+    """The kernels cannot do exactly what torch would. The message says why."""
+
+
 def find_customisation(model: nn.Module) -> str | None:
     """Describe a hook or a replaced `forward`, if the model has one."""
     if any(getattr(torch_module, f"_global{hooks}") for hooks in _HOOKS):

@@ -15,25 +15,9 @@ from asyncrl.nn import InputNormalization
 from asyncrl.optimizers import SharedAdam, SharedRMSprop
 
 
-class Doubled(nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
 def hooked():
     model = mlp()
     model[0].register_forward_hook(lambda *_: None)
-    return model
-
-
-def tied():
-    layer = nn.Linear(2, 2)
-    return nn.Sequential(layer, nn.ReLU(), layer, heads(2, 2))
-
-
-def frozen():
-    model = mlp()
-    model[0].bias.requires_grad_(False)
     return model
 
 
@@ -41,11 +25,7 @@ def frozen():
     ("make_model", "reason"),
     [
         (hooked, "hook"),
-        (tied, "tied"),
-        (frozen, "0.bias is frozen"),
-        (lambda: nn.Sequential(Doubled(2, 4), heads(4, 2)), "Doubled"),
         (lambda: nn.Sequential(nn.Linear(2, 4), nn.Dropout(), heads(4, 2)), "Dropout"),
-        (lambda: nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.ReLU(), heads(4, 2)), "ReLU"),
     ],
 )
 def test_what_has_no_kernel_runs_on_torch(make_model, reason):

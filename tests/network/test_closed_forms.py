@@ -19,6 +19,7 @@ from asyncrl.network.compiled import CompiledNetwork
 from asyncrl.network.device import DeviceNetwork
 from asyncrl.network.network import Setup
 from asyncrl.network.torch_network import TorchNetwork
+from asyncrl.network.verify import verified_plan
 from asyncrl.optimizers import SharedRMSprop
 from asyncrl.q_functions import DiscreteActionValue
 from asyncrl.utils.batch import batch_states, identity
@@ -118,7 +119,8 @@ def test_a_loss_with_no_closed_form_runs_on_every_backend(backend, parts):
         return Setup(model, optimizer, identity, batch_states, False, rows=4)
 
     setup, reference, sequences = build(), build(), torch.randn(parts, 4, 2)
-    network = backend(setup, Moves.TO_SHARED)
+    plan = [verified_plan(setup.model, np.ones(2))] if backend is CompiledNetwork else []
+    network = backend(setup, Moves.TO_SHARED, *plan)
     for i, sequence in enumerate(sequences):
         network.begin()
         network.unroll(list(sequence.numpy()))

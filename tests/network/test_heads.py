@@ -17,6 +17,7 @@ from asyncrl.network.actions import restrict
 from asyncrl.network.compiled import CompiledNetwork
 from asyncrl.network.network import Setup
 from asyncrl.network.torch_network import TorchNetwork
+from asyncrl.network.verify import verified_plan
 from asyncrl.nn import Branched
 from asyncrl.optimizers import SharedRMSpropEpsInsideSqrt
 from asyncrl.utils.batch import batch_states, identity
@@ -56,7 +57,8 @@ def build(name, backend, first=nn.Identity):
     model = nn.Sequential(first(), nn.Linear(3, 5), nn.Tanh(), ends)
     optimizer = SharedRMSpropEpsInsideSqrt(model.parameters(), lr=1, eps=100)
     setup = Setup(model, optimizer, identity, batch_states, False, rows=4001)
-    return setup, backend and backend(setup, Moves.TO_SHARED)
+    plan = [verified_plan(model, np.ones(3))] if backend is CompiledNetwork else []
+    return setup, backend and backend(setup, Moves.TO_SHARED, *plan)
 
 
 def random_masks(rng, rows, counts):

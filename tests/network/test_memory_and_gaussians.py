@@ -81,7 +81,7 @@ def test_recurrent_sequential_equals_its_layers_on_sequences_of_unequal_length()
     assert len(state) == 2
 
 
-@pytest.mark.parametrize("layer", [nn.GRU(2, 4), nn.LSTM(2, 4, num_layers=2)])
+@pytest.mark.parametrize("layer", [nn.RNN(2, 4), nn.LSTM(2, 8, proj_size=4)])
 def test_other_recurrent_layers_run_on_torch(layer):
     agent = make_agent(RecurrentSequential(layer, heads(4, 2)), recurrent=True)
     before = weights(agent)

@@ -1,0 +1,120 @@
+"""Trace a model, and hold the kernels to torch on it before they are trusted."""
+
+import contextlib
+import warnings
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asyncrl.kernels.layer import zeros
+from asyncrl.network.graph import EMBEDDING
+from asyncrl.network.inputs import CPU
+from asyncrl.network.plan import Plan, UnsuitableInputError
+from asyncrl.network.record import Record
+from asyncrl.network.watch import NotCompilableError
+from asyncrl.trees import leaves, map_leaves
+from asyncrl.utils.batch import batch_states, identity
+
+_IN_USE = weakref.WeakValueDictionary[Any, Plan]()
+_ROWS = 3
+# Far above rounding, even if that tips a ReLU over, and far below any mistake in a graph.
+_OUTPUT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-3, 5e-2
+
+
+def verified_plan(model: nn.Module, features: Any, gradients: bool = True) -> Plan:
+    """The plan for observations like `features`. Raises NotCompilableError.
+
+    A plan that is still in use is not made again.
+    """
+    example = batch_states([features], CPU, identity)
+    key = id(model), gradients, repr(map_leaves(lambda x: (x.shape, x.dtype), example))
+    if (plan := _IN_USE.get(key)) is None or plan.model_watch.changed() or plan.watch.change():
+        plan = _IN_USE[key] = _verified(model, example, gradients)
+    return plan
+
+
+def _verified(model: nn.Module, example: Any, gradients: bool) -> Plan:
+    """It is traced on a few rows, and must also fit a trace on one, so it holds for any count."""
+    noise = np.random.default_rng(0)
+    first = map_leaves(lambda x: x.nan_to_num(0, 0, 0) if x.is_floating_point() else x, example)
+    try:
+        single = Plan(model, first)
+    except UnsuitableInputError:  # The kernels read any number as a float.
+        single = Plan(model, first := map_leaves(Tensor.float, first))
+    has_indices = any(op.kind == EMBEDDING for op in single.ops)
+    batch = map_leaves(lambda x: _varied(x, None if has_indices else noise), first)
+    plan = Plan(model, batch)
+    flat = zeros(plan.size)
+    for parameter in plan.slots:
+        plan.layout.view(torch.from_numpy(flat), parameter).copy_(parameter.detach())
+    record = Record(plan, _ROWS, flat)
+    for traced, rows in [(single, first), (plan, batch)]:
+        record.begin()
+        for t in range(len(leaves(rows)[0])):
+            record.forward(map_leaves(lambda x, t=t: x[t].numpy(), rows))  # type: ignore[misc]
+        _compare_outputs(record, traced)
+    if gradients:
+        _compare_gradients(record, noise)
+    plan.outputs = [output._replace(tensor=output.tensor.detach()) for output in plan.outputs]
+    return plan
+
+
+def try_on_a_vector(model: nn.Module) -> None:
+    """With no observation yet, raise NotCompilableError if a likely one shows a reason."""
+    first = next(model.parameters())
+    if first.ndim == 2 and not any(
+        isinstance(x, nn.Conv2d | nn.Embedding) for x in model.modules()
+    ):
+        with contextlib.suppress(UnsuitableInputError), warnings.catch_warnings(action="ignore"):
+            Plan(model, torch.zeros(1, first.shape[1]))
+
+
+def _varied(row: Tensor, noise: np.random.Generator | None) -> Tensor:
+    """The row, and others like it. Without `noise` they are the same."""
+    rows = np.repeat(row.numpy(), _ROWS, 0)
+    if noise and rows.dtype.kind == "f":
+        rows[1:] += noise.normal(0, 0.5, rows[1:].shape)
+    elif noise and rows.dtype == np.uint8:
+        rows[1:] ^= noise.integers(0, 256, rows[1:].shape, np.uint8)
+    return torch.from_numpy(rows)
+
+
+def _compare_outputs(record: Record, traced: Plan) -> None:
+    if [type(x.head) for x in traced.outputs] != [type(x.head) for x in record.plan.outputs]:
+        raise NotCompilableError("the model's outputs depend on the size of the batch")
+    for table, width, output in zip(
+        record.tables.values, record.tables.widths, traced.outputs, strict=True
+    ):
+        got, want = table[: record.steps, :width].ravel(), output.tensor.detach().numpy().ravel()
+        if got.size != want.size or _differs(got, want, _OUTPUT_TOLERANCE, 1e-5):
+            raise NotCompilableError("its trace does not give torch's outputs")
+
+
+def _compare_gradients(record: Record, noise: np.random.Generator) -> None:
+    plan, outputs, upstream = record.plan, [], []
+    for table, output in zip(record.tables.grads, plan.outputs, strict=True):
+        table[:, : output.op.size] = grads = noise.standard_normal(
+            (_ROWS, output.op.size), np.float32
+        )
+        if output.tensor.requires_grad:
+            outputs.append(output.tensor)
+            upstream.append(torch.from_numpy(grads).view(output.tensor.shape))
+    if not outputs:
+        raise NotCompilableError("no output has a gradient")
+    wanted = torch.autograd.grad(outputs, plan.layout.trained, upstream, materialize_grads=True)
+    norm, flat = record.backward(_ROWS), zeros(plan.size)
+    record.add_gradient(_ROWS, flat)
+    for parameter, want in zip(plan.layout.trained, wanted, strict=True):
+        got = plan.layout.view(torch.from_numpy(flat), parameter).numpy()
+        if _differs(got, want.numpy(), _GRADIENT_TOLERANCE, 1e-5 * norm):
+            raise NotCompilableError("its trace does not give torch's gradients")
+
+
+@np.errstate(all="ignore")
+def _differs(got: Any, want: Any, share: float, floor: float) -> bool:
+    """Where torch itself is not finite, there is nothing to compare."""
+    size = np.linalg.norm(want)
+    return bool(np.isfinite(size) and not np.linalg.norm(got - want) <= share * size + floor)
