@@ -200,6 +200,7 @@ def _report(command: Parser) -> None:
         ),
         "episodes": Setting("fresh games of each run", shown="100, or 10 for Atari", kind=int),
         "env": Setting("for runs that have no name for theirs, or that you have yet to trust"),
+        "model": dataclasses.replace(FLAGS["model"], help="likewise"),
     }
     add_flags(command, flags)
     _add_pairs(command, "--env-arg", "env_args", _CREDENTIAL)

@@ -33,6 +33,7 @@ def run_report(args: argparse.Namespace) -> None:
             bounds=bounds,
             episodes=args.episodes,
             env=args.env,
+            model=args.model,
             env_args=dict(args.env_args),
         )
     if out:

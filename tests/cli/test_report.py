@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import tomli_w
-from toys import Cue, train
+from toys import Cue, mlp, train
 
 from asyncrl import Learner
 from asyncrl.study import report
@@ -83,7 +83,9 @@ def test_runs_of_programs_are_scored_on_the_env_that_is_given(cli):
     assert "name it with --env" in report("runs").text()
     found = report("runs", env=Cue, episodes=2)
     assert columns(found.results, "seeds", "finished") == [(1, 1), (0, 2)]
-    assert "model" in found.runs[-1]["problem"]
+    assert "--model" in found.runs[-1]["problem"]
+    found = report("runs", env=Cue, model=lambda *spaces: mlp(), episodes=2)
+    assert columns(found.results, "seeds") == [(1,), (2,)]
 
 
 def test_stored_runs_of_earlier_formats_are_listed(cli, fixtures):
@@ -178,6 +180,7 @@ def test_variants_are_compared_across_envs_by_normalised_scores(cli):
         ("--bounds E=2,1", "then a higher one"),
         ("--bounds E=2", "then a higher one"),
         ("--bounds 0,1", "ENV=LOW,HIGH"),
+        ("--model a:b", "no run lacks"),
         ("--out a.doc", "ends in .html"),
         ("--csv --json", "not allowed"),
         ("absent", "There is no absent"),

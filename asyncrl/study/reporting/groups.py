@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from asyncrl.study.reporting.runs import FINISHED, REPEATED, Run, Settings
 
-_OF_THE_ENV = ("env", "max_episode_len", "observation", "action")
+_OF_THE_ENV = ("env", "max_episode_len")
 _Item = TypeVar("_Item")
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import math
 import os
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -130,8 +131,9 @@ def _read(run: Run) -> None:
     arguments = {f"env.{name}": x for name, x in config.pop("env_args", {}).items()}
     run.stated = _as_text(config.pop("agent") | config | arguments)
     if save:
-        spaces = {} if "env" in config else manifest["spaces"]
-        run.settings = _as_text(_hyperparameters(manifest) | spaces) | run.stated
+        run.settings = _as_text(_hyperparameters(manifest)) | run.stated
+    if save and "env" not in config:  # Other spaces show that it is another env.
+        run.settings["env.spaces"] = f"{zlib.crc32(str(manifest['spaces']).encode()):08x}"
 
 
 def _hyperparameters(manifest: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 from asyncrl.episodes import Game, Player
 from asyncrl.experiments.evaluation import play_afresh
 from asyncrl.learner.experiment import Experiment
-from asyncrl.learner.stored_settings import find_run
+from asyncrl.learner.stored_settings import find_run, gathered
 from asyncrl.storage.folders import replace_files
 from asyncrl.storage.saved_agent import MANIFEST, numbered_saves, read_manifest
 from asyncrl.utils.seeds import derive_seed, last_seed, separate_stream, set_random_seed
@@ -26,11 +26,12 @@ def score_run(
     episodes: int | None = None,
     env: Any = None,
     env_args: Mapping[str, Any] | None = None,
+    model: Any = None,
 ) -> float:
     """Raises whatever keeps the run from playing.
 
     Args:
-        env: Counts only if the run has no name for its env, or has this one.
+        env, model: Each counts only if the run has no name for its own, or has this one.
         env_args: Only those count that the run did not store, as they are credentials.
     """
     if (score := stored_score(folder, episodes)) is not None:
@@ -40,9 +41,11 @@ def score_run(
     digest, config = _digest(save), find_run(save)[1]
     env = env if config.get("env", env) == env else None
     hidden = {k: x for k, x in (env_args or {}).items() if k in config.get("hidden_env_args", ())}
+    own = gathered(config)["agent"].get("model")
+    is_wanted = model and (model == own or "model" in config.get("python_only", ()))
     with separate_stream(0), contextlib.ExitStack() as restore:
         restore.callback(set_random_seed, last_seed())
-        trained = Experiment.load(save, env, None, hidden)
+        trained = Experiment.load(save, env, {"model": model} if is_wanted else {}, hidden)
         games = play_fresh_games(trained, episodes or usual_games(trained), seed_of(config, save))
     scores = [float(game.score) for game in games]
     if not all(map(math.isfinite, scores)):

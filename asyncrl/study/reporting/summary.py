@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import os
+import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -36,6 +37,7 @@ def report(
     episodes: int | None = None,
     env: Any = None,
     env_args: Mapping[str, Any] | None = None,
+    model: Any = None,
 ) -> Report:
     """Score the finished runs under these folders, and compare them over seeds.
 
@@ -45,7 +47,7 @@ def report(
         bounds: By env, the scores that count as 0 and 1.
         episodes: The fresh games of each run. None: those that it has stored, or else 100, or 10
             for Atari.
-        env: For the runs that have no name for theirs.
+        env, model: For the runs that have no name for theirs, as for `Learner.load`.
         env_args: The envs' credentials, which no run stores.
     """
     runs = find_runs([paths] if isinstance(paths, str | os.PathLike) else paths)
@@ -58,7 +60,9 @@ def report(
         episodes = whole_number("episodes", episodes)
     if env is not None and all(x.settings.get("env", env) != env for x in groups):
         raise ValueError(f"env is {env!r}, but each run names another of its own; leave it out.")
-    _score([run for run in runs if run.state == FINISHED], episodes, env, env_args or {})
+    if model is not None and not any(_takes_a_model(x, model) for x in groups):
+        raise ValueError(f"model is {model!r}, but no run lacks its own; leave it out.")
+    _score([run for run in runs if run.state == FINISHED], episodes, env, env_args or {}, model)
 
     results = [_result(x, targets.get(x.env, _threshold(x))) for x in groups]
     scores: dict[str, Scores] = {}
@@ -76,7 +80,7 @@ def report(
         if whole and name not in whole
     ]
     for name, same in split(groups, lambda x: x.variant).items():
-        if names := differing_between_envs(same):
+        if name in whole and (names := differing_between_envs(same)):
             notes.append(f"The settings of {name} differ between envs: {', '.join(names)}.")
     listed = [_describe(run, group) for group in groups for run in group.runs]
     return Report(results, aggregates, _comparisons(scores), scales, listed, notes, groups)
@@ -92,6 +96,10 @@ def _by_env(setting: str, given: Mapping[str, Any] | None, groups: list[Group]) 
     return {label: x for label, x in values.items() if x is not None}
 
 
+def _takes_a_model(group: Group, model: Any) -> bool:
+    return "folder" in group.settings or group.settings.get("model") == model
+
+
 def _finite(name: str, value: Any) -> float:
     return real_number(name, value, -math.inf)
 
@@ -103,16 +111,19 @@ def _checked_bounds(env: str, pair: Any) -> tuple[float, float]:
     return ends[0], ends[1]
 
 
-def _score(runs: list[Run], episodes: int | None, env: Any, env_args: Mapping[str, Any]) -> None:
+def _score(
+    runs: list[Run], episodes: int | None, env: Any, env_args: Mapping[str, Any], model: Any
+) -> None:
     if new := sum(stored_score(run.folder, episodes) is None for run in runs):
         _logger.info("Playing fresh games of %d run%s.", new, "s" * (new > 1))
     for run in runs:
         try:
             with quietly():
-                run.score, run.problem = score_run(run.folder, episodes, env, env_args), ""
+                run.score = score_run(run.folder, episodes, env, env_args, model)
+            run.problem = ""
         except UntrustedError as error:
             problem = str(error).partition(" If you trust it")[0].replace(str(run.folder), "It")
-            flags = " ".join(error.flags)
+            flags = shlex.join(error.flags)
             run.problem = f"{problem} If you trust it, run once: asyncrl eval RUN {flags}"
         except Exception as error:  # The env's own code may raise anything.
             problem = str(error) if isinstance(error, ValueError) else repr(error)

@@ -43,6 +43,7 @@ th, td { padding: .3rem .7rem; text-align: left; border-bottom: 1px solid #dde1e
 th { border-bottom-color: #1c2330; vertical-align: bottom }
 .number { text-align: right }
 td.number { white-space: nowrap }
+td:first-child { min-width: 7rem }
 img { width: 100% }
 </style>
 <h1>Report</h1>
