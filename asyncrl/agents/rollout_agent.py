@@ -278,6 +278,7 @@ class RolloutAgent(NetworkAgent):
     def check_fit(self, obs: Any, action_space: gym.Space[Any]) -> None:
         with refusing_lone_values(batch_norms_of(self.model)), self.eval_mode(), torch.no_grad():
             self._check_output(run_once(lambda: self._run_model(obs)), action_space)
+        self._current_networks(obs)
 
     def forget_rollout(self) -> None:
         super().forget_rollout()

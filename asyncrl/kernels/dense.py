@@ -41,7 +41,7 @@ def dense_forward(layer: Layer, start: int, stop: int) -> None:
         if layer.mode != ON_VECTOR and before // _LONGEST_CHAIN == t // _LONGEST_CHAIN:
             saved, now, earlier = 0, inputs[t], inputs[before]
             for i in range(len(weights)):
-                saved += np.int64(now[i] != 0) - np.int64(now[i] != earlier[i])
+                saved += int(now[i] != 0) - int(now[i] != earlier[i])
             corrects = saved > 0
         if corrects:
             fill_rows(nodes, t, t + 1, nodes, before)
@@ -50,7 +50,7 @@ def dense_forward(layer: Layer, start: int, stop: int) -> None:
             factor = inputs[t, i] - inputs[before, i] if corrects else inputs[t, i]
             rows[count], factors[0, count] = i, factor
             count += np.uint64(factor != 0)
-        add_rows(nodes, t, weights, rows, factors, np.int64(count))
+        add_rows(nodes, t, weights, rows, factors, int(count))
 
 
 def dense_backward(layer: Layer, start: int, stop: int) -> None:

@@ -39,7 +39,7 @@ def exact_kernel(function: _Function) -> _Function:
 
 def helper(function: _Function) -> _Function:
     """For kernels alone to call. It allocates nothing, which makes it quick to compile."""
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    wrappers: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return numba.njit(function, forceinline=True, error_model="numpy", **_LEAN, **wrappers)
 
 

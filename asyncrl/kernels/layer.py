@@ -7,6 +7,7 @@ its node. Backward, a node collects the gradient of every row it served and is v
 A layer of vectors has one position, and row t makes node t. Weights have one node for all rows.
 """
 
+import functools
 import mmap
 from collections.abc import Callable
 from typing import Any
@@ -63,9 +64,13 @@ class Layer:
 
     def __init__(self, **fields: Any) -> None:
         record = np.zeros(len(_FIELDS) * 3, np.int64)
-        vars(self).update(record=record, address=record.ctypes.data)
+        vars(self)["record"] = record
         for name, value in fields.items():
             setattr(self, name, value)
+
+    @functools.cached_property
+    def address(self) -> int:
+        return vars(self)["record"].ctypes.data
 
     def __setattr__(self, name: str, value: Any) -> None:
         (start, kind), fields = _FIELDS[name], vars(self)
@@ -109,7 +114,7 @@ _FIELDS = {name: (3 * i, _TYPES[x]) for i, (name, x) in enumerate(Layer.__annota
 class _FieldTypes(typing.templates.AttributeTemplate):
     key = _layer
 
-    def generic_resolve(self, _: Any, name: str) -> Any:
+    def generic_resolve(self, _: Any, name: str) -> Any:  # type: ignore[override]
         return _FIELDS[name][1] if name in _FIELDS else None
 
 

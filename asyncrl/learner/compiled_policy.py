@@ -22,6 +22,7 @@ from asyncrl.network.layout import Layout
 from asyncrl.network.modules import require_known
 from asyncrl.network.verify import verified_plan
 from asyncrl.network.watch import ModelWatch, NotCompilableError
+from asyncrl.trees import leaves
 from asyncrl.utils.batch import batch_states
 
 
@@ -45,8 +46,9 @@ class CompiledPolicy(threading.local):
     def is_usable(self, obs: Any) -> bool:
         """Whether the kernels can run the model as it is now."""
         agent = self._agent
-        if agent.model is not self._watched or self._watch.changed():
-            self._watched, self._watch = agent.model, ModelWatch(agent.model)
+        key = agent.model, [getattr(x, "dtype", None) == np.uint8 for x in leaves(obs)]
+        if key != self._watched or self._watch.changed():
+            self._watched, self._watch = key, ModelWatch(agent.model)
             self._model = model = _compile(agent, obs)
             if model and model.tables.heads[:1] == (OTHER_POLICY,):
                 self._head = CompiledHead(model.plan.outputs[0].head, model.tables.widths[0])

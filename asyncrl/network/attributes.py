@@ -52,6 +52,8 @@ class AttributeWatch:
                     self._visit_fields(module)
         for name in sorted(self._names & _REFUSED.keys()):
             raise NotCompilableError(f"the model's forward {_REFUSED[name]}")
+        if {"weight", "view"} <= self._names:  # The kernels' layout would break it.
+            raise NotCompilableError("the model's forward may take a view of a layer's weight")
         self._values = self._read()
 
     def change(self) -> str | None:

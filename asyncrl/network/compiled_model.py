@@ -53,6 +53,9 @@ class CompiledModel(Record):
         else:
             self.shared[:] = leader.shared
         self._local_is_fresh = bool(keep)
+        for own, newest in zip(self.plan.buffers, leader.plan.buffers, strict=True):
+            if own is not newest:
+                own.copy_(newest)
 
     def edits(self) -> int:
         """Counts this process's in-place changes to the model, such as a load."""

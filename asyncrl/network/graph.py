@@ -31,7 +31,8 @@ class Op:
     Attributes:
         name: Of an activation or of arithmetic.
         fields: For its kernel's `Layer`.
-        source: Where a leaf's numbers come from: a path into the observation, or a state's place.
+        source: Where a leaf's numbers come from: a field of the observation, a state's place, or
+            a function that draws noise.
         value: Gives a constant as it is now, or the normalisation of pixels.
     """
 

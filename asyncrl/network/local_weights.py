@@ -150,20 +150,22 @@ class LocalWeights:
             for shared in group["params"]:
                 if shared not in grads:
                     continue
-                tensors = shared, *rules.moving_averages(optimizer, shared)
                 count = increment(self._row(optimizer.state[shared]["step"])[0])
-                rule, rows = (
-                    rules.make_rule(optimizer, group, count, scale),
-                    [*map(self._row, tensors)],
+                rule = rules.make_rule(optimizer, group, count, scale)
+                weights, squares, means = map(
+                    self._row, [shared, *rules.moving_averages(optimizer, shared)]
                 )
                 if shared.is_contiguous():
-                    gradient = grads[shared].view(1, -1).numpy()
-                    step_matrix(rule, gradient, *rows, self._row(self._local[shared]))
+                    gradient, local = (
+                        grads[shared].view(1, -1).numpy(),
+                        self._row(self._local[shared]),
+                    )
                     stepped += 1
                 else:
-                    spread = torch.zeros(2, rows[0].size)
-                    spread.as_strided(shared.shape, shared.stride()).copy_(grads[shared])
-                    step_matrix(rule, spread[:1].numpy(), *rows, spread[1:].numpy())
+                    both = torch.zeros(2, *weights.shape)
+                    both.as_strided(shared.shape, shared.stride()).copy_(grads[shared])
+                    gradient, local = both.numpy()
+                step_matrix(rule, gradient, weights, squares, means, local)
         self._local_is_fresh = stepped == len(self._local)
 
     def _row(self, tensor: Tensor) -> NDArray[Any]:

@@ -6,7 +6,7 @@ from torch import nn
 from asyncrl import policies, q_functions
 from asyncrl.network import graph as kinds
 from asyncrl.network.watch import NotCompilableError, find_customisation
-from asyncrl.nn import Branched, FactorizedNoisyLinear, Recurrent, RecurrentSequential
+from asyncrl.nn import Branched, Recurrent, RecurrentSequential
 
 _ACTIVATIONS = nn.ReLU, nn.Tanh, nn.Sigmoid, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
@@ -38,7 +38,7 @@ def require_known(model: nn.Module) -> None:
     for module in model.modules():
         kind = type(module)
         is_unknown = kind.__module__.startswith("torch.") and kind not in _OPERATIONS
-        is_random = isinstance(module, FactorizedNoisyLinear | policies.ACERContinuousActionHead)
+        is_random = isinstance(module, policies.ACERContinuousActionHead)
         if is_unknown or is_random or isinstance(module, torch.jit.ScriptModule):
             raise NotCompilableError(f"there is no kernel for {kind.__name__}")
         is_in_place = kind in (nn.LSTM, nn.GRU) and module in in_sequence

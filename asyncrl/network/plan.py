@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, distributions, nn
 
@@ -17,7 +18,7 @@ from asyncrl.network.modules import require_known
 from asyncrl.network.operations import RULES, dense
 from asyncrl.network.tracer import Tracer
 from asyncrl.network.watch import ModelWatch, NotCompilableError
-from asyncrl.nn import RecurrentSequential
+from asyncrl.nn import FactorizedNoisyLinear, RecurrentSequential
 from asyncrl.q_functions import DiscreteActionValue, DiscreteActionValueHead
 from asyncrl.trees import leaves, map_leaves
 
@@ -65,7 +66,7 @@ class Plan:
         outputs: Where the kernels end.
         has_torch_heads: Whether a head that no kernel knows, such as C51's, follows them.
         memories: The recurrent modules.
-        sources: The buffers that constants are computed from.
+        sources, buffers: The tensors that constants are computed from; those that are buffers.
         watch: Of the Python values that the graph holds as constants.
     """
 
@@ -96,6 +97,8 @@ class Plan:
         if changed := changed or self._attribute_that_was_set():
             raise NotCompilableError(f"the model's forward changes {changed}")
         self.outputs, self.sources = list(_outputs_in(self._result)), tracer.sources
+        used = set(self.sources)
+        self.buffers = [x for x in model.buffers() if x in used]
         needed = {output.op for output in self.outputs}
         for op in reversed(tracer.graph.ops):
             needed.update(op.inputs if op in needed else ())
@@ -152,6 +155,8 @@ class Plan:
         fields["_modules"] = {name: self._copy(x) for name, x in module._modules.items()}
         if _is_head(module):
             fields["forward"] = functools.partial(self._head, module)
+        elif type(module) is FactorizedNoisyLinear:
+            fields["_draw"] = functools.partial(self._noise, module)
         elif type(module) is policies.ACERDiscreteActionHead:
             fields["forward"] = lambda x: Join(
                 _with_value, *map(self._end, (twin.pi(x), twin.q(x)))
@@ -166,6 +171,15 @@ class Plan:
                     if value is not old.get(name, self) and not isinstance(twin, nn.RNNBase):
                         return name
         return None
+
+    def _noise(self, layer: FactorizedNoisyLinear) -> Tensor:
+        """A constant that the record draws anew. While tracing it is a ramp, to spare the seed."""
+        ramp = np.linspace(-1, 2, sum(layer.mu.weight.size()), dtype=np.float32)
+        graph, noise = self._tracer.graph, torch.from_numpy(ramp)
+        op = graph.add(kinds.CONSTANT, ramp.shape, value=ramp.copy, source=layer._draw)
+        with torch._C.DisableTorchFunction():
+            self._tracer.bind(noise, op, is_batch=False)
+        return noise
 
     def _head(self, head: Any, x: Any) -> Join:
         if type(head) in _TORCH_HEADS:

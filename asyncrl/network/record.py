@@ -12,6 +12,7 @@ from asyncrl.kernels import dense
 from asyncrl.kernels import network as kernels
 from asyncrl.kernels.jit import Floats, Ints
 from asyncrl.kernels.layer import Layer
+from asyncrl.network.graph import CONSTANT
 from asyncrl.network.heads import empty_tables
 from asyncrl.network.plan import Field, Plan
 from asyncrl.network.program import Program, addresses
@@ -28,6 +29,7 @@ class Record:
     Attributes:
         steps: How many rows it has.
         tables: Their outputs, and gradients for the caller to fill before `backward`.
+        noises: For each noisy layer, what draws its noise in each call, and where that goes.
     """
 
     def __init__(self, plan: Plan, capacity: int, local: Floats) -> None:
@@ -42,6 +44,11 @@ class Record:
         self._states = [
             [table[:, :, None, : module.hidden_size] for table in tables]
             for module, tables in zip(plan.memories, program.states, strict=True)
+        ]
+        self.noises = [
+            (op.source, x.nodes[0, : op.size])
+            for op, x in program.constants
+            if op.kind == CONSTANT and op.source
         ]
         self._first_memory: Memory = None
         self._constants: list[bytes] | None = None
@@ -108,12 +115,14 @@ class Record:
     def spans(self, parameters: Iterable[Any]) -> Ints:
         """Their starts and stops in the flat buffers, with neighbours joined."""
         ends = [end for parameter in parameters for end in self.plan.layout.span(parameter)]
-        ends, counts = np.unique(np.array(ends, np.int64), return_counts=True)
-        return ends[counts == 1].reshape(-1, 2)  # type: ignore[call-overload]
+        places, counts = np.unique(np.array(ends, np.int64), return_counts=True)
+        return places[counts == 1].reshape(-1, 2)
 
     def _compute(self, start: int, stop: int) -> None:
         if start == 0:
             self._start()
+        for draw, noise in self.noises:
+            noise[:] = draw()
         self._run(start, stop)
         for layer in self._program.look_ups:
             if layer.listed[0]:
@@ -166,12 +175,8 @@ def _pick(features: Any, field: Field) -> Any:
 def _checked(features: Any, shape: tuple[int, ...], table: Any) -> Any:
     array = np.asarray(features)
     if array.shape != shape or (table.itemsize == 1 and array.dtype != np.uint8):
-        raise ChangedInputError(
+        raise ValueError(
             f"Observations changed to {array.dtype} {array.shape}, from the first one's {shape}. "
             "Give each the same dtype and shape, or use backend='torch'."
         )
     return array
-
-
-class ChangedInputError(ValueError):
-    pass

@@ -144,9 +144,9 @@ class Tracer(TorchFunctionMode):
             CONSTANT, [table().shape[1] // step], value=lambda: table()[0, ::step]
         )
 
-    def bind(self, tensor: Tensor, op: Op) -> None:
-        """Say that the tensor is what `op` makes for each row."""
-        self._is_batch = True
+    def bind(self, tensor: Tensor, op: Op, is_batch: bool = True) -> None:
+        """Say that the tensor is what `op` makes for each row, or for all."""
+        self._is_batch = is_batch
         self._note(tensor, op, len(self.graph.ops), False)
 
     def _note(self, result: Any, made: Any, count: int, in_place: bool) -> None:

@@ -51,6 +51,7 @@ def _verified(model: nn.Module, example: Any, gradients: bool) -> Plan:
     for parameter in plan.slots:
         plan.layout.view(torch.from_numpy(flat), parameter).copy_(parameter.detach())
     record = Record(plan, _ROWS, flat)
+    record.noises = []  # The traces' noise then stays.
     for traced, rows in [(single, first), (plan, batch)]:
         record.begin()
         for t in range(len(leaves(rows)[0])):
@@ -58,7 +59,6 @@ def _verified(model: nn.Module, example: Any, gradients: bool) -> Plan:
         _compare_outputs(record, traced)
     if gradients:
         _compare_gradients(record, noise)
-    plan.outputs = [output._replace(tensor=output.tensor.detach()) for output in plan.outputs]
     return plan
 
 

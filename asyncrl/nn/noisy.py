@@ -26,11 +26,13 @@ class FactorizedNoisyLinear(nn.Module):
             nn.init.constant_(deviation, real_number("sigma_scale", sigma_scale) * bound)
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs, inputs = self.sigma.weight.shape
-        normal = self.sigma.weight.new_empty(inputs + outputs).normal_()
-        before, after = (normal.sign() * normal.abs().sqrt()).split([inputs, outputs])
+        before, after = self._draw().split([self.mu.in_features, self.mu.out_features])
         # The noise has rank 1, so it can scale the inputs and outputs instead of every weight.
         return self.mu(x) + self.sigma(x * before) * after
+
+    def _draw(self) -> Tensor:
+        normal = self.sigma.weight.new_empty(self.mu.in_features + self.mu.out_features).normal_()
+        return normal.abs().sqrt_().copysign_(normal)
 
 
 def to_factorized_noisy(module: nn.Module, sigma_scale: float = 0.4) -> None:

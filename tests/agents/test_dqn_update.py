@@ -273,7 +273,7 @@ def noisy():
             ),
             "compiled",
         ),
-        (noisy, "torch"),
+        (noisy, "compiled"),
         (lambda: nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)), "torch"),
     ],
 )

@@ -3,7 +3,6 @@
 import argparse
 import copy
 import logging
-import random
 import time
 
 import gymnasium as gym
@@ -14,11 +13,11 @@ from gymnasium import spaces
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal
 from torch.nn import functional as F
-from toys import heads, make_agent, play, train, weights
+from toys import heads, make_agent, make_q, mlp, play, train, weights
 
 import asyncrl
 from asyncrl import presets
-from asyncrl.nn import Branched
+from asyncrl.nn import Branched, to_factorized_noisy
 from asyncrl.policies import GaussianHeadWithStateIndependentCovariance
 
 SETTINGS = argparse.Namespace(gain=1.0)
@@ -142,6 +141,11 @@ class OwnPolicy(nn.Module):
         return self.policy(self, y[:, :3]), y[:, 3]
 
 
+def noisy():
+    to_factorized_noisy(model := mlp())
+    return model
+
+
 def with_own_variance(kind):
     head = GaussianHeadWithStateIndependentCovariance(3, kind)
     return Branched(nn.Sequential(nn.Linear(2, 3), head), nn.Linear(2, 1))
@@ -157,16 +161,27 @@ def with_own_variance(kind):
         lambda: OwnPolicy(lambda m, x: Independent(Normal(x, 0.5), 1)),
         lambda: with_own_variance("spherical"),
         lambda: with_own_variance("diagonal"),
+        noisy,
     ],
 )
-def test_a_policy_that_the_model_makes_learns_as_on_torch(make_model):
+def test_own_policies_and_noisy_layers_learn_as_on_torch(make_model):
     model, runs = make_model(), []
     for backend in ("compiled", "torch"):
-        random.seed(0), np.random.seed(0)
+        asyncrl.utils.set_random_seed(0)
         agent = make_agent(copy.deepcopy(model), backend=backend)
         play(agent, 20)
         runs.append(weights(agent))
     torch.testing.assert_close(*runs, atol=1e-4, rtol=1e-3)
+
+
+def test_a_target_network_takes_over_the_buffers(backend):
+    model = Own(lambda m, x: x * m.scale)
+    model.heads = nn.Linear(4, 2)
+    agent = make_q(model=model, target_update_interval=5, backend=backend)
+    play(agent, 5)
+    model.scale.fill_(3)
+    play(agent, 10)
+    assert getattr(agent, agent.model_copies[0]).scale == 3
 
 
 class Keyed(nn.Module):
