@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from asyncrl.agents import Agent
@@ -82,8 +82,9 @@ class Curves:
     def add_statistics(self, means: dict[str, float]) -> None:
         self._statistics.add(**means)
 
-    def add_game(self, score: float, length: int) -> None:
-        self._games.add(**{"return": score, "length": length})
+    def add_games(self, scores: Sequence[float], lengths: Sequence[int]) -> None:
+        for name, values in [("return", scores), ("length", lengths)]:
+            self._games.note(name, sum(values) / len(values), weight=len(values))
 
     def is_due(self, step: int, elapsed: float, now: bool) -> bool:
         """The last step's row waits for the end, when all statistics are in."""

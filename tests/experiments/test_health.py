@@ -43,8 +43,7 @@ def test_the_diagnosis(caplog, scores, noise, entropy, explained, space, said, f
     health.action_space = space
     for number, (mean, nats) in enumerate(zip(ramp(*scores), ramp(*entropy), strict=True), 1):
         health.add_statistics({"entropy": nats, "explained_variance": explained})
-        for score in random.normal(mean, noise, 10):
-            health.add_game(score)
+        health.add_games(random.normal(mean, noise, 10).tolist())
         health.check(100 * number)
     assert [said in line for line in findings(caplog)] == [True] * bool(said and not first_step)
 
@@ -72,7 +71,7 @@ def test_a_fall(caplog, means, stdev, has_fallen):
 def test_a_task_with_long_games_gets_time_to_find_its_goal(caplog, games, lines):
     health = Health(0, 50_000, logging.getLogger())
     for game in range(1, 101):
-        health.add_game(-500 if game <= games else -100)
+        health.add_games([-500 if game <= games else -100])
         health.check(500 * game)
     assert len(findings(caplog)) == lines
 

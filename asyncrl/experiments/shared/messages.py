@@ -43,6 +43,9 @@ class GamesEnded(NamedTuple):
     games: list[GameEnded]
 
 
+OF_GAMES = GameBegan, GameEnded, GamesEnded
+
+
 class Measured(NamedTuple):
     """The means of the agent's sampled statistics since the last such message."""
 

@@ -6,7 +6,7 @@ import io
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import filelock
@@ -94,11 +94,14 @@ class RunFolder:
         if self._mirror:
             self._mirror.close(signals)
 
-    def add_episode(self, *cells: float) -> None:
-        self._add_row(EPISODES, cells)
+    def add_episodes(self, elapsed: float, worker: int, games: Iterable[Sequence[float]]) -> None:
+        """Each game is its step, its score and its length."""
+        same = f"{elapsed},{worker}"
+        rows = [f"{step},{same},{score},{length}\n" for step, score, length in games]
+        self._add_rows(EPISODES, "".join(rows).encode())
 
     def add_progress(self, row: Mapping[str, float]) -> None:
-        self._add_row(PROGRESS, [row.get(name, math.nan) for name in self._columns[PROGRESS]])
+        self._add_rows(PROGRESS, _line([row.get(x, math.nan) for x in self._columns[PROGRESS]]))
 
     def write_file(self, name: str, content: bytes) -> None:
         self._unwritten[name] = functools.partial(folders.replace_files, self.path, {name: content})
@@ -161,8 +164,8 @@ class RunFolder:
         self._columns[name], self._new_rows[name] = columns, bytearray()
         self.write_file(name, _line(columns) + rows)
 
-    def _add_row(self, name: str, cells: Sequence[float]) -> None:
-        self._new_rows[name] += _line(cells)
+    def _add_rows(self, name: str, rows: bytes) -> None:
+        self._new_rows[name] += rows
         self._unwritten.setdefault(f"rows of {name}", functools.partial(self._append_rows, name))
 
     def _append_rows(self, name: str) -> None:

@@ -72,6 +72,7 @@ class Dispatcher:
         self.last_step = min([job.settings.steps, *budgets])
         self.counts_steps = any(entry.every_steps for entry in self._entries)
         self.wants_starts = any(_overrides(x, "on_episode_start") for x in callbacks)
+        self.wants_ends = any(_overrides(x, "on_episode_end") for x in callbacks)
 
     def __len__(self) -> int:
         return len(self._entries)

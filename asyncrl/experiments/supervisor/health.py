@@ -7,7 +7,9 @@ while the games score no better than the first ones did.
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from asyncrl.agents.statistics import Statistics
 
@@ -21,36 +23,27 @@ _LEAST_EXPLAINED = 0.02
 _BAD_EVALUATIONS = 3
 
 
-class Scores:
-    def __init__(self) -> None:
-        self.count, self.mean, self.squares = 0, 0.0, 0.0
-
-    def add(self, score: float) -> None:
-        """By Welford's method, which leaves `squares` exactly 0 if all are equal."""
-        self.count += 1
-        self.mean += (change := score - self.mean) / self.count
-        self.squares += change * (score - self.mean)
-
-
 class Health:
     """Of one call. A call that goes on with a run has not seen its first games."""
 
     def __init__(self, step: int, last_step: int, logger: logging.Logger) -> None:
         self._logger, self._is_watching, self._has_fallen = logger, step == 0, False
         self._part = min(max(last_step // _PARTS, _SHORTEST_PART), _LONGEST_PART)
-        self._next_step, self._late_step, self._games = self._part, 0.8 * last_step, 0
-        self._first, self._recent, self._statistics = Scores(), Scores(), Statistics()
+        self._next_step, self._late_step = self._part, 0.8 * last_step
+        self._games, self._next_game = 0, _FEWEST_GAMES
+        self._first: list[float] = []  # The scores from before it had learned much.
+        self._statistics = Statistics()
         self._first_entropy, self._is_exploring, self._has_varied = math.nan, True, False
         self._evaluations: list[tuple[float, float]] = []  # Means, and their variances.
         self.action_space = ""
 
-    def add_game(self, score: float) -> None:
+    def add_games(self, scores: Sequence[float]) -> None:
         if self._is_watching:
-            self._games += 1
-            self._recent.add(score)
-            if self._first.count < (_MOST_FIRST_GAMES if self._is_exploring else _FEWEST_GAMES):
-                self._first.add(score)
-            self._has_varied = self._has_varied or score != self._first.mean
+            most = _MOST_FIRST_GAMES if self._is_exploring else _FEWEST_GAMES
+            self._first += scores[: max(most - len(self._first), 0)]
+            self._has_varied = self._has_varied or any(x != self._first[0] for x in scores)
+            self._games += len(scores)
+            self._statistics.note("score", sum(scores) / len(scores), weight=len(scores))
 
     def add_statistics(self, means: Mapping[str, float]) -> None:
         self._statistics.add(**{name: x for name, x in means.items() if math.isfinite(x)})
@@ -61,12 +54,12 @@ class Health:
 
     def check(self, step: int) -> None:
         """Judges each part of the run as it ends."""
-        if self._is_watching and step >= self._next_step and self._recent.count >= _FEWEST_GAMES:
+        if self._is_watching and step >= self._next_step and self._games >= self._next_game:
             means = self._statistics.take_means()
             if step >= _PARTS_OF_GRACE * self._part and (finding := self._diagnose(step, means)):
                 self._logger.warning("Step %s: %s", f"{step:,}", finding)
                 self._is_watching = False
-            self._next_step, self._recent = step + self._part, Scores()
+            self._next_step, self._next_game = step + self._part, self._games + _FEWEST_GAMES
 
     def add_evaluation(self, step: int, stats: Mapping[str, float]) -> None:
         """A fall counts if it lasts, and is from a score that lasted."""
@@ -76,7 +69,7 @@ class Health:
         means, variances = zip(*self._evaluations, strict=True)
         earlier, now = means[:-_BAD_EVALUATIONS], max(means[-_BAD_EVALUATIONS:])
         best = max(map(min, earlier, earlier[1:]), default=-math.inf)
-        start = min(means[0], self._first.mean) if self._first.count else means[0]
+        start = min(means[0], sum(self._first) / len(self._first)) if self._first else means[0]
         noise = (2 * sum(variances) / len(variances)) ** 0.5
         if best - now > max((best - start) / 2, abs(best) / 2, 3 * noise):
             self._has_fallen = True
@@ -96,13 +89,14 @@ class Health:
         else:
             has_collapsed = entropy < _CERTAIN and "Box" not in self.action_space
         has_waited = self._games >= _GAMES_WITHOUT_REWARD or step >= self._late_step
-        if has_waited and not self._has_varied and first.mean <= 0:
+        if has_waited and not self._has_varied and first[0] <= 0:
             return (
-                f"Every game so far has scored {first.mean:g}, so no reward has shown the way. "
+                f"Every game so far has scored {first[0]:g}, so no reward has shown the way. "
                 "Shape the reward, explore more, or start from demonstrations."
             )
-        error = first.squares**0.5 / first.count
-        if not (error and self._recent.mean < first.mean + 0.75 * error):
+        if not math.isfinite(sum(first)) or len(set(first)) == 1:
+            return ""
+        if not means["score"] < np.mean(first) + 0.75 * np.std(first) / len(first) ** 0.5:
             return ""
         if has_collapsed:
             return (

@@ -21,6 +21,7 @@ from asyncrl.experiments.workers.evaluator import Assignment
 
 _POLL_SECONDS = 0.05
 _LONGEST_TICK = 0.5
+_MESSAGES_IN_A_PAUSE = 100  # A socket holds about 270 small messages.
 SECONDS_TO_CLOSE = 30
 
 
@@ -55,7 +56,7 @@ class Pool:
     def __init__(self, job: Job, counters: SharedCounters) -> None:
         self._job, self._counters = job, counters
         self._children: dict[int, _Child] = {}
-        self._last_tick = time.monotonic()
+        self._last_tick, self._pause = time.monotonic(), 0.0
         self._fork_server: ForkServer | None = None
 
     def __len__(self) -> int:
@@ -101,8 +102,14 @@ class Pool:
                 raise
             self._children[assignment.number] = _Child(process, inbox, stacks)
 
-    def poll(self) -> Iterator[tuple[int, Any]]:
-        """Wait briefly, and give the (worker, message) pairs that have come."""
+    def poll(self, longest_pause: float = 0) -> Iterator[tuple[int, Any]]:
+        """Wait briefly, and give the (worker, message) pairs that have come.
+
+        To wake for each game would cost more than to play it. So after nothing but games, the next
+        call lets messages gather for up to `longest_pause` seconds.
+        """
+        if (pause := self._last_tick + self._pause - time.monotonic()) > 0:
+            time.sleep(pause)
         children = list(self._children.items())
         sources = [c.inbox.connection for _, c in children if c.inbox.is_open]
         sentinels = [c.process.sentinel for _, c in children if c.process.sentinel is not None]
@@ -110,9 +117,18 @@ class Pool:
         # Time in which this process did not run either, such as a laptop's sleep, is no stall.
         now = time.monotonic()
         tick, self._last_tick = min(now - self._last_tick, _LONGEST_TICK), now
+        most, are_games = 0, True
         for index, child in children:
-            for message in self._check(index, child, tick):
+            received = self._check(index, child, tick)
+            most = max(most, len(received))
+            are_games = are_games and all(map(_is_of_games, received))
+            if received and all(type(x) is messages.GameEnded for x in received):
+                received = [messages.GamesEnded(received)]
+            for message in received:
                 yield index, message
+        self._pause = 0.0
+        if most and are_games:
+            self._pause = min(longest_pause, tick * _MESSAGES_IN_A_PAUSE / most)
 
     def remove(self, index: int, seconds: float) -> None:
         """Let a worker that has reported its end exit, or else kill it."""
@@ -174,3 +190,9 @@ def describe_exit(code: int) -> str:
     names = {number.value: number.name for number in signal.Signals}
     hint = " The system may have run out of memory." if names.get(-code) == "SIGKILL" else ""
     return f"was killed by {names.get(-code, f'signal {-code}')}.{hint}"
+
+
+def _is_of_games(message: Any) -> bool:
+    if isinstance(message, messages.Relayed):
+        return all(map(_is_of_games, message.messages))
+    return isinstance(message, messages.OF_GAMES)

@@ -12,6 +12,8 @@ from asyncrl.experiments.supervisor.pool import SECONDS_TO_CLOSE, Pool
 from asyncrl.experiments.supervisor.run import Context, Run
 from asyncrl.experiments.workers.learner import UpdateHooks
 
+_PAUSE, _WATCHED_PAUSE = 0.03, 0.005  # Seconds. A callback may be waiting to stop the run.
+
 
 class Supervisor(Run):
     def __init__(
@@ -59,7 +61,8 @@ class Supervisor(Run):
                 self._replace_lost_workers()
 
     def _listen(self) -> None:
-        for index, message in self._pool.poll():
+        is_watched = self._callbacks.wants_ends or self._callbacks.counts_steps
+        for index, message in self._pool.poll(_WATCHED_PAUSE if is_watched else _PAUSE):
             match message:
                 case messages.Ready():
                     self._ready[index] = message
@@ -69,8 +72,7 @@ class Supervisor(Run):
                     self._failure = self._failure or WorkerError(reason)
                 case messages.Relayed(actor, received):
                     for item in received:
-                        of_games = messages.GameBegan, messages.GameEnded, messages.GamesEnded
-                        self._handle(actor if isinstance(item, of_games) else index, item)
+                        self._handle(actor if isinstance(item, messages.OF_GAMES) else index, item)
                 case _:
                     self._handle(index, message)
 

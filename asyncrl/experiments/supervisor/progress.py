@@ -5,6 +5,7 @@ import logging
 import statistics
 import sys
 import time
+from collections.abc import Iterable
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -50,8 +51,8 @@ class ProgressReport:
             self._bar.start()
             self._logger.addFilter(self._make_room)
 
-    def add_game(self, score: float) -> None:
-        self._scores.append(score)
+    def add_games(self, scores: Iterable[float]) -> None:
+        self._scores.extend(scores)
 
     def update(self, step: int, best: float | None) -> None:
         now = time.monotonic()

@@ -91,17 +91,10 @@ class Recorder:
 
     def record(self, worker: int, message: Any) -> None:
         match message:
-            case messages.GameEnded(step, score, length, success, info):
-                self.episodes += 1
-                self.progress.add_game(score)
-                self._health.add_game(score)
-                self._curves.add_game(score, length)
-                row = step, round(self.elapsed, 2), worker, score, length
-                self._folder.add_episode(*row)
-                self._callbacks.tell("on_episode_end", callbacks.Episode(*row, success, info))
+            case messages.GameEnded():
+                self._record_games(worker, [message])
             case messages.GamesEnded(games):
-                for game in games:
-                    self.record(worker, game)
+                self._record_games(worker, games)
             case messages.Noted(metadata):
                 self._agent.metadata.update(metadata)
             case messages.GameBegan(step, info):
@@ -184,6 +177,22 @@ class Recorder:
         """Evaluations of `files`, for steps up to `step` whose own snapshot has not come."""
         missing = self.scoreboard.missing(step)
         return [Evaluation(due, self.episodes, self.elapsed, files) for due in missing]
+
+    def _record_games(self, worker: int, games: list[messages.GameEnded]) -> None:
+        """All at once, since a vector env ends thousands a second."""
+        steps, scores, lengths, *_ = zip(*games, strict=True)
+        elapsed = round(self.elapsed, 2)
+        self.progress.add_games(scores)
+        self._health.add_games(scores)
+        self._curves.add_games(scores, lengths)
+        self._folder.add_episodes(elapsed, worker, zip(steps, scores, lengths, strict=True))
+        if not self._callbacks.wants_ends:
+            self.episodes += len(games)
+            return
+        for game in games:
+            self.episodes += 1
+            episode = callbacks.Episode(game.step, elapsed, worker, *game[1:])
+            self._callbacks.tell("on_episode_end", episode)
 
     def _record_evaluation(self, evaluation: Evaluation) -> None:
         assert evaluation.result is not None
