@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+from toys import mlp
 
 QUICK = "--steps 40 --eval-interval 1000"
 PLACE = Path(".")
@@ -25,6 +26,8 @@ class Pays(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        if self.fault == "reset":
+            raise RuntimeError("It cannot begin")
         return self.np_random.random(1, np.float32), {}
 
     def step(self, action):
@@ -45,6 +48,10 @@ class Peak(Pays):
 class Tall(Peak):
     def __init__(self, x=0.9):
         super().__init__(x, 1000)
+
+
+def three_actions(observation_space, action_space):
+    return mlp(inputs=4, n_actions=3)
 
 
 def dawdle(env, agent, step):

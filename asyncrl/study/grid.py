@@ -110,11 +110,11 @@ def train_all(plan: Plan, hint: str) -> list[Result]:
     return list(results.values())
 
 
-def check(combination: Combination) -> tuple[Config, int]:
+def check(combination: Combination, with_a_worker: bool = True) -> tuple[Config, int]:
     config, threads = nested(combination.settings), torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        return one_run.check(config)
+        return one_run.check(config, with_a_worker)
     except Exception as error:
         reason = hide(explain(error), secrets_in(config))
         raise ValueError(f"In {combination}: {reason}") from error

@@ -8,11 +8,12 @@ import tempfile
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from asyncrl.callbacks import Callback, Evaluation, Run
+from asyncrl.config import RunConfig
 from asyncrl.config.toml_file import RUN_FILE, Config, merged, read_config
 from asyncrl.credentials import hide, secrets_in
 from asyncrl.errors import explain
@@ -26,6 +27,7 @@ from asyncrl.experiments.workers.cpu import use_one_core
 from asyncrl.learner.experiment import Experiment, Source
 from asyncrl.learner.new_run import new_experiment
 from asyncrl.study.folder import FREE
+from asyncrl.study.reporting.runs import quietly
 from asyncrl.study.reporting.scoring import is_finished, score_run, stored_score
 
 _CHOOSE_WORKERS = {"mode", "workers", "envs_per_worker"}
@@ -68,25 +70,33 @@ def final_score(folder: Path) -> float | None:
     return None
 
 
-def check(config: Config) -> tuple[Config, int]:
+def check(config: Config, with_a_worker: bool) -> tuple[Config, int]:
     """Do all that a run does before its first step. So this process is then warm for forking.
 
     Returns the config with the workers chosen, and the cores that the run keeps busy.
     """
     experiment = new_experiment(config)
-    agent, chosen = experiment.agent, {}
+    agent, chosen = experiment.agent, dict[str, Any]()
     # One process that trains: it makes the most of a core, and a seed repeats its run.
     if agent.needs_learner and not config.keys() & _CHOOSE_WORKERS:
         chosen = {"mode": "in-process"}
     if (mode := (config | chosen).get("mode")) != "in-process":
         chosen = {"workers": config.get("workers", 1)}
     experiment.config |= chosen
-    with tempfile.TemporaryDirectory() as outdir, contextlib.suppress(_Checked):
-        experiment.train(Path(outdir), {}, [_StopAtOnce()])
+    _begin(experiment, _StopAtOnce())
     if "mirror" in config:
         Remote(config["mirror"], {})
-    agent.prepare_for_workers(share=False, synchronous=mode == "sync")
+    if with_a_worker and RunConfig.start_method == "fork":  # Only it finds if agent and env fit.
+        kept = {name: x for name, x in experiment.config.items() if name not in FREE}
+        way = "sync" if mode == "sync" else "async"
+        experiment.config = kept | {"mode": way, "workers": 1, "envs_per_worker": 1}
+        _begin(experiment, _StopWhenReady())
     return config | chosen, 1 if mode == "in-process" else chosen["workers"] + agent.needs_learner
+
+
+def _begin(experiment: Experiment, stop: Callback) -> None:
+    with tempfile.TemporaryDirectory() as outdir, contextlib.suppress(_Checked), quietly():
+        experiment.train(Path(outdir), {}, [stop])
 
 
 def main(task: Task, connection: Connection) -> None:
@@ -161,4 +171,9 @@ class _Checked(Exception):
 
 class _StopAtOnce(Callback):
     def check_run(self, evaluates: bool, saves_best: bool) -> None:
+        raise _Checked
+
+
+class _StopWhenReady(Callback):
+    def on_run_start(self, run: Run) -> None:
         raise _Checked

@@ -106,7 +106,7 @@ def search(plan: Plan, hint: str) -> Tuned:
         configs = {}
         for env, base in bases.items():
             name = f"best-{searcher.folders[env]}.toml" if len(bases) > 1 else "best.toml"
-            config = grid.check(_with(base, best.chosen))[0]
+            config = grid.check(_with(base, best.chosen), with_a_worker=False)[0]
             config.pop("mirror", None)  # That holds the search's runs.
             replace_files(outdir, {name: encode_config(plain(config))})
             configs[env] = whole["outdir"] / name
@@ -165,7 +165,7 @@ class _Search:
             combination = _with(base, trial.chosen)
             checked: tuple[Config, int] = nested(combination.settings), 1
             with contextlib.suppress(ValueError):  # Then its run fails, and records why.
-                checked = grid.check(combination)
+                checked = grid.check(combination, with_a_worker=False)
             folder = self._folder / trial.name / self.folders[env]
             self._owners[folder] = trial, env
             task = grid.task_of(folder, _FIRST_SEED_OF_TRIALS + trial.number, *checked)
@@ -213,7 +213,7 @@ class _Search:
                     raise ValueError(f"{short(key)} is both set and searched; keep one of them.")
                 for base in bases:
                     for value in dimension.values:
-                        grid.check(_with(base, {key: value}))
+                        grid.check(_with(base, {key: value}), with_a_worker=bool(fields))
             except ValueError:
                 if fields:
                     raise

@@ -123,6 +123,8 @@ def test_a_failed_run_stops_no_other_and_shows_no_credential(cli, caplog):
         ("a3c CartPole-v1 --vary workers=1,2 --mode in-process", "workers is 2"),
         ("a3c CartPole-v1 --vary env_args.size=4", "Cannot make CartPole-v1"),
         ("a3c CartPole-v1 --vary model=my_env:absent", "has no function or class"),
+        ("a3c CartPole-v1 --vary model=None,study_toys:three_actions", "3 actions"),
+        ("dqn study_toys:Pays --vary env_args.fault=none,reset", "cannot begin"),
         ("a3c CartPole-v1 --mirror nowhere://x", "mirror cannot be used"),
         ("a3c CartPole-v1 --vary lr=1e-3,0.001", "a value of lr twice"),
         ("a3c CartPole-v1 --vary lr=1 --vary lr=2", "a setting twice"),

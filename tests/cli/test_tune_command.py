@@ -92,7 +92,9 @@ def test_each_algorithm_has_a_space_that_it_takes(algorithm):
     assert len(space) >= 5
     for end in (0, -1):
         chosen = {key: dimension.values[end] for key, dimension in space.items()}
-        grid.check(Combination("", "", [], {"algorithm": algorithm, "env": "CartPole-v1"} | chosen))
+        grid.check(
+            Combination("", "", [], {"algorithm": algorithm, "env": "CartPole-v1"} | chosen), False
+        )
 
 
 def test_a_range_takes_its_type_from_the_setting():
