@@ -76,7 +76,7 @@ class PPO(BatchAgent):
     batch_envs = _keeps_observations = True
     _differentiates_steps = False
     _loss_class = PpoLoss
-    _of_one_env = (*BatchAgent._of_one_env, "_starts")
+    _of_one_env = (*BatchAgent._of_one_env, "_starts", "_minibatch_size")
     _starts: dict[int, Any]  # Each sequence's first step in the rollout, with the memory there.
     _share: list[_Steps]
     _first_step, _has_learned = 0, False  # In this run.
@@ -219,7 +219,7 @@ class PPO(BatchAgent):
         observations: Any = [*itertools.chain(*seen)] if is_listed else concatenated(seen)
         actions, targets = concatenated([(x.actions, x.targets) for x in share])
         legal = joined([x.legal for x in share], [len(x.actions) for x in share])
-        count = math.ceil(len(actions) / nearest_count(self.minibatch_size))
+        count = math.ceil(len(actions) / self._minibatch_size)
         for _ in range(nearest_count(self.epochs)):
             for rows in np.array_split(np.random.permutation(len(actions)), count):
                 mask = None if legal is None else legal[rows]
@@ -234,7 +234,7 @@ class PPO(BatchAgent):
     def _on_sequences(self, share: list[_Steps], settings: PpoSettings) -> Iterator[None]:
         """The same, where a minibatch is made of whole sequences."""
         network, steps = self._networks.main, sum(len(x.actions) for x in share)
-        count = min(math.ceil(steps / nearest_count(self.minibatch_size)), len(share))
+        count = min(math.ceil(steps / self._minibatch_size), len(share))
         for _ in range(nearest_count(self.epochs)):
             for chosen in np.array_split(np.random.permutation(len(share)), count):
                 sequences = [share[i] for i in chosen]
@@ -276,7 +276,10 @@ class PPO(BatchAgent):
         waiting = len(vars(self).get("_set_aside", ()))  # Other envs, each within a rollout.
         room = self._share_size / (waiting + 1) if waiting else self._share_size - self._collected
         self._rollout_length = min(self.t_max, math.ceil(room / self.env_count))
-        self._starts = {}
+        self._starts, self._minibatch_size = (
+            {},
+            nearest_count(self.minibatch_size),
+        )  # As in `_setup`.
 
     def why_not_batched(self) -> str | None:
         return "extra_loss is replaced" if self._has_extra_loss else super().why_not_batched()
@@ -288,8 +291,9 @@ class PPO(BatchAgent):
         """There is none, since each worker has made its epochs in its turn."""
 
     def _setup(self) -> Setup:
-        setup = super()._setup()
-        return setup._replace(rows=max(setup.rows, nearest_count(self.minibatch_size)))
+        acting = 2 * self.round_length() * self.env_count  # At worst, each step bootstraps.
+        learning = min(nearest_count(self.minibatch_size), self._share_size + acting)
+        return super()._setup()._replace(rows=max(acting, learning))
 
     def forget_rollout(self) -> None:
         super().forget_rollout()
