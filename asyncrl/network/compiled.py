@@ -27,8 +27,10 @@ from asyncrl.network.heads import CompiledHead
 from asyncrl.network.inputs import CPU, as_action_value, features_of, unbatch
 from asyncrl.network.network import Network, Setup
 from asyncrl.network.plan import Plan
-from asyncrl.trees import map_leaves
+from asyncrl.trees import map_leaves, stack
 from asyncrl.utils.batch import batch_states
+
+_FEWEST_TO_STACK = 4
 
 
 class CompiledNetwork(Network):
@@ -78,8 +80,12 @@ class CompiledNetwork(Network):
             self._mask(self._first, legal)
 
     def unroll(self, observations: Sequence[Any], legal: Legal = None) -> None:
-        for obs in observations[self._model.steps :]:
-            self._model.forward(self._phi(obs))
+        features = map(self._phi, rest := observations[self._model.steps :])
+        if len(rest) >= _FEWEST_TO_STACK and not self._setup.recurrent:
+            self._model.append(stack([*features]))
+        else:
+            for row in features:
+                self._model.forward(row)
         if legal is not None:
             self._mask(0, legal[: len(observations)])
 
