@@ -158,16 +158,14 @@ class PPO(BatchAgent):
             seen, rows = rollout.observations[start : stop + 1], slice(start, stop)
             window = Window(seen, rollout.actions[rows], rollout.rewards[rows], None, False)
             legal = None if rollout.legal is None else rollout.legal[rows]
-            yield _Steps(
-                seen[:-1], window.actions, legal, targets[rows], window, self._starts[start]
-            )
+            memory = self._starts[start]
+            yield _Steps(seen[:-1], window.actions, legal, targets[rows], window, memory)
 
     def _learn_batch(self, rollout: BatchRollout) -> None:
         advantages = rollout.advantages(self.gamma, self.lambd)
         if (targets := self._targets(rollout, advantages, rollout.values)) is not None:
-            self._share.append(
-                _Steps(rollout.observations, rollout.actions, rollout.legal, targets)
-            )
+            own = _Steps(rollout.observations, rollout.actions, rollout.legal, targets)
+            self._share.append(own)
             self._count(rollout.length * self.env_count)
 
     @np.errstate(all="ignore")
@@ -228,7 +226,8 @@ class PPO(BatchAgent):
                     network.unroll([observations[row] for row in rows], mask)
                 else:
                     network.forward(network.prepare(rows_of(observations, rows)), mask)
-                self._update(PpoLoss(actions[rows], targets[rows], settings, 1 / len(rows)))
+                taken = actions.take(rows, 0), targets.take(rows, 0)
+                self._update(PpoLoss(*taken, settings, 1 / len(rows)))
                 yield
 
     def _on_sequences(self, share: list[_Steps], settings: PpoSettings) -> Iterator[None]:
@@ -276,10 +275,8 @@ class PPO(BatchAgent):
         waiting = len(vars(self).get("_set_aside", ()))  # Other envs, each within a rollout.
         room = self._share_size / (waiting + 1) if waiting else self._share_size - self._collected
         self._rollout_length = min(self.t_max, math.ceil(room / self.env_count))
-        self._starts, self._minibatch_size = (
-            {},
-            nearest_count(self.minibatch_size),
-        )  # As in `_setup`.
+        self._minibatch_size = nearest_count(self.minibatch_size)  # The record has room for this.
+        self._starts = {}
 
     def why_not_batched(self) -> str | None:
         return "extra_loss is replaced" if self._has_extra_loss else super().why_not_batched()

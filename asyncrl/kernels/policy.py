@@ -73,10 +73,14 @@ def score(
     for p in range(len(parts)):
         j, size, action = int(parts[p, COLUMN]), int(parts[p, SIZE]), actions[i, p]
         if parts[p, KIND] == CHOICE:
-            log_total, own = log_sum_exp(table, t, j, j + size), 0.0
+            top, total, own = _largest(table, t, j, j + size), 0.0, 0.0
+            for k in range(j, j + size):
+                slopes[1, k] = math.exp(table[t, k] - top)
+                total += slopes[1, k]
+            log_total = top + math.log(total)
             for k in range(j, j + size):
                 log_p = table[t, k] - log_total
-                slopes[1, k] = prob = math.exp(log_p)
+                slopes[1, k] = prob = slopes[1, k] / total
                 slopes[0, k] = (k - j == action) - prob
                 log_prob += log_p if k - j == action else 0.0
                 own -= prob * log_p if prob else 0.0
@@ -119,12 +123,18 @@ def chain(slopes: Doubles, by_log_prob: float, by_entropy: float, grads: Floats,
 
 @kernel
 def log_sum_exp(table: Floats, t: int, start: int, stop: int) -> float:
-    top, total = float(table[t, start]), 0.0
-    for j in range(start + 1, stop):
-        top = table[t, j] if table[t, j] > top else top
+    top, total = _largest(table, t, start, stop), 0.0
     for j in range(start, stop):
         total += math.exp(table[t, j] - top)
     return top + math.log(total)
+
+
+@inlined_kernel
+def _largest(table: Floats, t: int, start: int, stop: int) -> float:
+    top = 1.0 * table[t, start]
+    for j in range(start + 1, stop):
+        top = table[t, j] if table[t, j] > top else top
+    return top
 
 
 @inlined_kernel

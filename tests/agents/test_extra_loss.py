@@ -168,13 +168,18 @@ def calls_the_model(agent, rollout):
     return policy.logits[:, 0].sum() + values.square().sum()
 
 
+def calls_a_spare(agent, rollout):
+    return agent.model[0].spare(rollout.extras[0]).square().sum()
+
+
 def calls_another_module(agent, rollout):
     return agent.other(rollout.extras[0]).square().sum()
 
 
 @pytest.mark.parametrize("way", ["loss", "extra_loss", "batch of extra_loss"])
 @pytest.mark.parametrize(
-    "own", [reads_weights, reads_a_kept_weight, calls_the_model, calls_another_module]
+    "own",
+    [reads_weights, reads_a_kept_weight, calls_the_model, calls_another_module, calls_a_spare],
 )
 def test_an_own_loss_keeps_the_kernels_and_all_of_its_gradient(own, way):
     class Agent(agents.IMPALA if way.startswith("batch") else agents.A3C):
@@ -190,6 +195,7 @@ def test_an_own_loss_keeps_the_kernels_and_all_of_its_gradient(own, way):
     for backend, keeps_weight in [("compiled", True), ("torch", True), ("torch", False)]:
         torch.manual_seed(0)
         model, other = make(kind="plain"), nn.Linear(1, 1)
+        model[0].spare = nn.Linear(1, 1)
         optimizer = SharedRMSpropEpsInsideSqrt(model.parameters(), lr=0.1, eps=10)
         agent = Agent(model, optimizer, 9, 0.9, max_grad_norm=3, backend=backend, **options)
         agent.kept, agent.other = model[0].weight, other
