@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from asyncrl.experiments.cluster.connection import restore_home
 from asyncrl.storage.folders import remove_folder, replace_files, replace_folder
 from asyncrl.storage.saved_agent import MANIFEST
-from asyncrl.study.one_run import Ended, Event, Task, Warned
+from asyncrl.study.one_run import SLOW_IMPORT, Ended, Event, Task, Warned
 from asyncrl.study.pool import LocalPool
 
 _MOST_LOSSES = 3  # Of nodes, by one run: it may be the run that kills them.
@@ -78,7 +78,7 @@ class Host:
         for name, code in sources.items():
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_bytes(code)
-        multiprocessing.set_forkserver_preload(["ray", "torch._dynamo", __name__])
+        multiprocessing.set_forkserver_preload(["ray", SLOW_IMPORT, __name__])
         self._pool = LocalPool(1, "forkserver")
 
     def start(self, task: Task, files: Changes) -> tuple[list[Event], None]:

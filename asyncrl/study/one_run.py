@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import logging
 import signal
 import tempfile
@@ -30,6 +31,8 @@ from asyncrl.study.folder import FREE
 from asyncrl.study.reporting.runs import quietly
 from asyncrl.study.reporting.scoring import is_finished, score_run, stored_score
 
+# Autograd imports this when it is first given a gradient, which takes each process a second.
+SLOW_IMPORT = "torch.fx.experimental.symbolic_shapes"
 _CHOOSE_WORKERS = {"mode", "workers", "envs_per_worker"}
 
 
@@ -75,6 +78,7 @@ def check(config: Config, with_a_worker: bool) -> tuple[Config, int]:
 
     Returns the config with the workers chosen, and the cores that the run keeps busy.
     """
+    importlib.import_module(SLOW_IMPORT)
     experiment = new_experiment(config)
     agent, chosen = experiment.agent, dict[str, Any]()
     # One process that trains: it makes the most of a core, and a seed repeats its run.

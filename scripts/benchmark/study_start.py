@@ -10,7 +10,7 @@ import sys
 import tempfile
 
 STUDY = "study a3c CartPole-v1 --seeds 6 --vary lr=1e-3,3e-4 --eval-episodes 2"
-EMPTY = "--steps 600 --eval-interval 600 --max-episode-len 1"
+EMPTY = "--steps 16 --eval-interval 16 --max-episode-len 1"
 
 
 def cpu_seconds(flags: str) -> float:
