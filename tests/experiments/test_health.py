@@ -39,12 +39,12 @@ def findings(caplog):
 )
 @pytest.mark.parametrize("first_step", [0, 1])
 def test_the_diagnosis(caplog, scores, noise, entropy, explained, space, said, first_step):
-    health, random = Health(first_step, 10_000, logging.getLogger()), np.random.default_rng(0)
+    health, random = Health(first_step, 100_000, logging.getLogger()), np.random.default_rng(0)
     health.action_space = space
     for number, (mean, nats) in enumerate(zip(ramp(*scores), ramp(*entropy), strict=True), 1):
         health.add_statistics({"entropy": nats, "explained_variance": explained})
         health.add_games(random.normal(mean, noise, 10).tolist())
-        health.check(100 * number)
+        health.check(1000 * number)
     assert [said in line for line in findings(caplog)] == [True] * bool(said and not first_step)
 
 
@@ -73,6 +73,18 @@ def test_a_task_with_long_games_gets_time_to_find_its_goal(caplog, games, lines)
     for game in range(1, 101):
         health.add_games([-500 if game <= games else -100])
         health.check(500 * game)
+    assert len(findings(caplog)) == lines
+
+
+@pytest.mark.parametrize(
+    ("steps", "reports", "lines"), [(2000, 50, 0), (10**5, 5, 0), (10**5, 50, 1)]
+)
+def test_new_values_need_explain_nothing(caplog, steps, reports, lines):
+    health = Health(0, steps, logging.getLogger())
+    for report in range(1, reports + 1):
+        health.add_statistics({"explained_variance": 0})
+        health.add_games([0, 1] * 10)
+        health.check(steps * report // reports)
     assert len(findings(caplog)) == lines
 
 

@@ -20,6 +20,7 @@ _GAMES_WITHOUT_REWARD = 300  # Or most of the run. Luck may need this many to fi
 _CERTAIN, _UNCERTAIN = 0.02, 0.1  # Entropies of a discrete policy.
 _COLLAPSE_OF_A_GAUSSIAN = 4  # Nats for each number of the action: a spread 55 times as narrow.
 _LEAST_EXPLAINED = 0.02
+_STEPS_TO_EXPLAIN, _REPORTS_TO_EXPLAIN = 20_000, 10  # New values explain nothing either.
 _BAD_EVALUATIONS = 3
 
 
@@ -35,7 +36,7 @@ class Health:
         self._statistics = Statistics()
         self._first_entropy, self._is_exploring, self._has_varied = math.nan, True, False
         self._evaluations: list[tuple[float, float]] = []  # Means, and their variances.
-        self.action_space = ""
+        self._reports_of_values, self.action_space = 0, ""
 
     def add_games(self, scores: Sequence[float]) -> None:
         if self._is_watching:
@@ -47,6 +48,7 @@ class Health:
 
     def add_statistics(self, means: Mapping[str, float]) -> None:
         self._statistics.add(**{name: x for name, x in means.items() if math.isfinite(x)})
+        self._reports_of_values += "explained_variance" in means
         if math.isnan(self._first_entropy):
             self._first_entropy = means.get("entropy", math.nan)
         if means.get("entropy", math.inf) < self._first_entropy - abs(self._first_entropy) / 2:
@@ -103,7 +105,8 @@ class Health:
                 f"The policy's entropy has collapsed to {entropy:.2g}, and it plays no better than "
                 "at first. Lower the learning rate, or raise the entropy bonus, beta."
             )
-        if means.get("explained_variance", math.inf) < _LEAST_EXPLAINED:
+        has_had_time = step >= _STEPS_TO_EXPLAIN and self._reports_of_values >= _REPORTS_TO_EXPLAIN
+        if has_had_time and means.get("explained_variance", math.inf) < _LEAST_EXPLAINED:
             return (
                 "The values explain nothing of the returns, and the agent plays no better than at "
                 "first. Check that the observations show what earns the reward, or lower gamma."
