@@ -79,6 +79,7 @@ class PPO(BatchAgent):
     _of_one_env = (*BatchAgent._of_one_env, "_starts", "_minibatch_size")
     _starts: dict[int, Any]  # Each sequence's first step in the rollout, with the memory there.
     _share: list[_Steps]
+    _collected: int  # The steps in it.
     _first_step, _has_learned = 0, False  # In this run.
 
     def __init__(

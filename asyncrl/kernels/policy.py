@@ -12,7 +12,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncrl.kernels.jit import Floats, inlined_kernel, kernel
+from asyncrl.kernels.jit import Floats, helper, kernel
 
 Doubles = NDArray[np.float64]
 CHOICE, SWITCH, GAUSSIAN = range(3)
@@ -24,7 +24,7 @@ MODE = -1.0  # The draw that takes the likeliest action.
 @kernel
 def choose(table: Floats, t: int, start: int, stop: int, draw: float) -> int:
     """From softmax(table[t, start:stop]), by a `draw` in [0, 1). Legal, even among NaNs."""
-    log_total, best = log_sum_exp(table, t, start, stop) if draw >= 0 else 0.0, -1
+    log_total, best = log_sum_exp(table, t, start, stop) if draw >= 0 else 0.0, start
     for j in range(start, stop):
         if table[t, j] == NEVER:
             continue
@@ -32,9 +32,9 @@ def choose(table: Floats, t: int, start: int, stop: int, draw: float) -> int:
             best, draw = j, draw - math.exp(table[t, j] - log_total)
             if draw < 0:
                 break
-        elif best < 0 or table[t, j] > table[t, best]:
+        elif table[t, best] == NEVER or table[t, j] > table[t, best]:
             best = j
-    return max(best - start, 0)
+    return best - start
 
 
 @kernel
@@ -55,13 +55,13 @@ def draw_actions(
                 continue
             draw = 0.5 * math.erfc(-z / math.sqrt(2))
             if parts[p, KIND] == SWITCH:
-                actions[i, p] = draw < _sigmoid(table[t, j])
+                actions[i, p] = draw < _sigmoid(1.0 * table[t, j])
             else:
                 stop = j + int(parts[p, SIZE])
                 actions[i, p] = choose(table, t, j, stop, draw if len(noise) else MODE)
 
 
-@kernel
+@helper
 def score(
     table: Floats, t: int, parts: Doubles, actions: Floats, i: int, slopes: Doubles
 ) -> tuple[float, float]:
@@ -88,7 +88,7 @@ def score(
                 slopes[1, k] *= log_total - table[t, k] - own if slopes[1, k] else 0.0
             entropy += own
         elif parts[p, KIND] == SWITCH:
-            logit = table[t, j]
+            logit = 1.0 * table[t, j]
             prob, log_total = _sigmoid(logit), _softplus(logit)
             log_prob += action * logit - log_total
             entropy += log_total - prob * logit
@@ -109,19 +109,19 @@ def score(
 @kernel
 def score_rows(table: Floats, parts: Doubles, actions: Floats, scores: Floats) -> None:
     """Fill `scores` [2, T] with `score` of the first T rows."""
-    slopes = np.empty((2, table.shape[1]))
+    slopes = np.zeros((2, table.shape[1]))
     for t in range(len(actions)):
         scores[0, t], scores[1, t] = score(table, t, parts, actions, t, slopes)
 
 
-@inlined_kernel
+@helper
 def chain(slopes: Doubles, by_log_prob: float, by_entropy: float, grads: Floats, t: int) -> None:
     """Fill row t of `grads`, from a loss's derivatives by the two results of `score`."""
     for j in range(grads.shape[1]):
         grads[t, j] = by_log_prob * slopes[0, j] + by_entropy * slopes[1, j]
 
 
-@kernel
+@helper
 def log_sum_exp(table: Floats, t: int, start: int, stop: int) -> float:
     top, total = _largest(table, t, start, stop), 0.0
     for j in range(start, stop):
@@ -129,7 +129,7 @@ def log_sum_exp(table: Floats, t: int, start: int, stop: int) -> float:
     return top + math.log(total)
 
 
-@inlined_kernel
+@helper
 def _largest(table: Floats, t: int, start: int, stop: int) -> float:
     top = 1.0 * table[t, start]
     for j in range(start + 1, stop):
@@ -137,7 +137,7 @@ def _largest(table: Floats, t: int, start: int, stop: int) -> float:
     return top
 
 
-@inlined_kernel
+@helper
 def _gaussian(table: Floats, t: int, parts: Doubles, p: int) -> tuple[float, float, float, float]:
     """The mean and the variance in the part's units, and their slopes."""
     j, size, rate = int(parts[p, COLUMN]), int(parts[p, SIZE]), parts[p, RATE]
@@ -154,11 +154,11 @@ def _gaussian(table: Floats, t: int, parts: Doubles, p: int) -> tuple[float, flo
     return mean, variance + parts[p, FLOOR], mean_slope, slope
 
 
-@inlined_kernel
+@helper
 def _softplus(x: float) -> float:
-    return (x if x > 0 else 0.0) + math.log1p(math.exp(-abs(np.float64(x))))
+    return (x if x > 0 else 0.0) + math.log1p(math.exp(-abs(x)))
 
 
-@inlined_kernel
+@helper
 def _sigmoid(x: float) -> float:
-    return 1 / (1 + math.exp(-np.float64(x)))
+    return 1 / (1 + math.exp(-x))

@@ -73,8 +73,13 @@ class PpoLoss(Loss):
         if not tables.is_actor_critic:
             return None
         tables.clear_grads(2)
-        known: Any = tables.parts, tables.as_floats(self.actions), self.targets
-        arguments = *tables.values[:2], *known, (*self.settings, self.weight), *tables.grads[:2]
+        known = tables.parts, tables.as_floats(self.actions), self.targets
+        arguments: Any = (
+            *tables.values[:2],
+            *known,
+            (*self.settings, self.weight),
+            *tables.grads[:2],
+        )
         return self._statistics(ppo_gradient(*arguments))
 
     def _statistics(self, means: Any) -> LossStatistics:

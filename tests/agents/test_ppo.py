@@ -252,6 +252,18 @@ def test_observations_may_differ_in_size(backend):
     assert not torch.equal(weights(agent), before)
 
 
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_it_learns_from_a_vector_env(tmp_path, recurrent):
+    options = {"hidden_sizes": [16], "update_interval": 128, "epochs": 4, "recurrent": recurrent}
+    agent = presets.make_agent("ppo", Cue(), lr=0.01, gamma=0.5, **options)
+    envs = gym.vector.SyncVectorEnv([Cue] * 8)
+    _, history = train_agent_with_evaluation(
+        agent, envs, 1200, None, 5, 1200, tmp_path, eval_env=Cue()
+    )
+    assert history[-1]["eval_score"] > 9
+    assert 60 <= agent.updates_made <= 100  # 9 batches of 2 minibatches, or a few of 3.
+
+
 def test_a_run_too_short_for_one_batch_says_so(tmp_path, caplog):
     train_agent_with_evaluation(make_ppo(), Cue(), 100, None, 1, 1000, tmp_path)
     assert "PPO made no update" in caplog.text
