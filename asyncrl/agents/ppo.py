@@ -234,7 +234,7 @@ class PPO(BatchAgent):
     def _on_sequences(self, share: list[_Steps], settings: PpoSettings) -> Iterator[None]:
         """The same, where a minibatch is made of whole sequences."""
         network, steps = self._networks.main, sum(len(x.actions) for x in share)
-        count = min(math.ceil(steps / self._minibatch_size), len(share))
+        count = min(nearest_count(steps / self._minibatch_size), len(share))
         for _ in range(nearest_count(self.epochs)):
             for chosen in np.array_split(np.random.permutation(len(share)), count):
                 sequences = [share[i] for i in chosen]

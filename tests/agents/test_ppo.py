@@ -261,7 +261,7 @@ def test_it_learns_from_a_vector_env(tmp_path, recurrent):
         agent, envs, 1200, None, 5, 1200, tmp_path, eval_env=Cue()
     )
     assert history[-1]["eval_score"] > 9
-    assert 60 <= agent.updates_made <= 100  # 9 batches of 2 minibatches, or a few of 3.
+    assert agent.updates_made == 1200 // 128 * 4 * 2
 
 
 def test_a_run_too_short_for_one_batch_says_so(tmp_path, caplog):
