@@ -39,8 +39,8 @@ def exact_kernel(function: _Function) -> _Function:
 
 def helper(function: _Function) -> _Function:
     """For kernels alone to call. It allocates nothing, which makes it quick to compile."""
-    wrappers: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(function, forceinline=True, error_model="numpy", **_LEAN, **wrappers)
+    jit: Any = functools.partial(numba.njit, forceinline=True, error_model="numpy", **_LEAN)
+    return jit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def address_of(function: Callable[..., Any], signature: Any) -> int:

@@ -18,11 +18,22 @@ from asyncrl.network.modules import require_known
 from asyncrl.network.operations import RULES, dense
 from asyncrl.network.tracer import Tracer
 from asyncrl.network.watch import ModelWatch, NotCompilableError
-from asyncrl.nn import FactorizedNoisyLinear, RecurrentSequential
+from asyncrl.nn import (
+    Branched,
+    FactorizedNoisyLinear,
+    InputNormalization,
+    RecurrentSequential,
+    RunningNormalization,
+)
 from asyncrl.q_functions import DiscreteActionValue, DiscreteActionValueHead
 from asyncrl.trees import leaves, map_leaves
 
 _TORCH_HEADS = q_functions.DistributionalHead, q_functions.QuadraticHead
+_REGISTRIES = "_parameters", "_buffers", "_modules"
+_USUAL = {
+    *(nn.Linear, nn.Conv2d, nn.LSTM, nn.GRU, nn.ReLU, nn.Flatten, policies.ACERDiscreteActionHead),
+    *(Branched, RecurrentSequential, InputNormalization, RunningNormalization),
+}
 _OWN_VARIANCE = policies.GaussianHeadWithStateIndependentCovariance
 
 
@@ -59,7 +70,8 @@ class Join:
 class Plan:
     """The graph of `model` for batches like `batch`. Raises NotCompilableError.
 
-    A recurrent model reads the batch as one sequence.
+    A recurrent model reads the batch as one sequence. `still` may have copies of its parameters
+    and buffers, to use in their place until it is emptied.
 
     Attributes:
         ops: Those that the outputs depend on, parents first.
@@ -70,14 +82,14 @@ class Plan:
         watch: Of the Python values that the graph holds as constants.
     """
 
-    def __init__(self, model: nn.Module, batch: Any) -> None:
+    def __init__(self, model: nn.Module, batch: Any, still: dict[Tensor, Tensor]) -> None:
         require_known(model)
         self.layout, self.watch = Layout(model), watch_of(model)
         self.model, self.model_watch = model, ModelWatch(model)
         self.slots, self.size = self.layout.slots, self.layout.size
         self.memories: list[nn.RNNBase] = []
         self.has_torch_heads = False
-        self._tracer = tracer = Tracer(self.layout, RULES, len(leaves(batch)[0]))
+        self._tracer = tracer = Tracer(self.layout, RULES, len(leaves(batch)[0]), still)
         self._copies: dict[nn.Module, tuple[nn.Module, list[dict[str, Any]]]] = {}
         try:
             with torch.inference_mode(False), torch.enable_grad():
@@ -142,7 +154,8 @@ class Plan:
             op = tracer.graph.add(module.mode.lower(), [size], *sums, source=place)
             sums[0].needs_grad = sums[1].needs_grad = op.needs_grad
         self.memories.append(module)
-        tracer.bind(result := module(x)[0], op)
+        still = {name: tracer.still.get(p, p) for name, p in module.named_parameters()}
+        tracer.bind(result := torch.func.functional_call(module, still, x)[0], op)
         return result
 
     def _copy(self, module: Any) -> Any:
@@ -237,14 +250,10 @@ class Plan:
             return Output(tracer.graph.mix(ids[:, None]), x.clone(), head)
 
 
-_REGISTRIES = "_parameters", "_buffers", "_modules"
-
-
 def watch_of(model: nn.Module) -> AttributeWatch:
-    """A head is not traced, so it may change."""
+    """A head is not traced, so it may change. The usual layers read only their tensors."""
     heads = {x for module in model.modules() if _is_head(module) for x in module.modules()}
-    by_hand = RecurrentSequential, policies.ACERDiscreteActionHead
-    return AttributeWatch([x for x in model.modules() if x not in heads and type(x) not in by_hand])
+    return AttributeWatch([x for x in model.modules() if x not in heads and type(x) not in _USUAL])
 
 
 def _is_head(module: nn.Module) -> bool:

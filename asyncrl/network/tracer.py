@@ -47,9 +47,17 @@ class Tracer(TorchFunctionMode):
             may take one.
     """
 
-    def __init__(self, layout: Layout, rules: dict[str, Callable[..., Any]], rows: int) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        rules: dict[str, Callable[..., Any]],
+        rows: int,
+        still: dict[Tensor, Tensor],
+    ) -> None:
+        """Calls get the tensors in `still` in place of its keys, for as long as it has them."""
         super().__init__()
         self.graph, self.layout, self.rows, self._rules = Graph(), layout, rows, rules
+        self.still = still
         self.error: Exception | None = None
         self.sources: list[Tensor] = []
         self.distributions: dict[Any, dict[str, Any]] = {}
@@ -84,7 +92,8 @@ class Tracer(TorchFunctionMode):
             if name in _READS:
                 raise NotCompilableError("the model's forward branches on data, or reads it")
             raise NotCompilableError(f"there is no kernel for {name}")
-        result = func(*args, **kwargs)
+        values, options = tree_map_only(Tensor, lambda x: self.still.get(x, x), (args, kwargs))
+        result = func(*values, **options)
         if is_traced:
             self.function, count = func, len(self.graph.ops)
             made = self._rules[name](self, result, *args, **kwargs)
@@ -177,12 +186,14 @@ class Tracer(TorchFunctionMode):
     def _recomputed(self, x: Any) -> Callable[[], Any]:
         if isinstance(x, Tensor) and x not in self._constants:
             self.sources.append(x)
-            self._constants[x] = lambda: x
+            self._constants[x] = functools.partial(self.still.get, x, x)
         return self._constants[x] if isinstance(x, Tensor) else lambda: x
 
     def _is_own(self, x: Tensor) -> bool:
         """Whether this pass made it, so that changing it changes no state."""
-        storages = {p.untyped_storage().data_ptr() for p in self.layout.slots}
+        storages = {
+            p.untyped_storage().data_ptr() for p in [*self.layout.slots, *self.still.values()]
+        }
         return x in self._ids and x.untyped_storage().data_ptr() not in storages
 
     def _has_equal_rows(self, ids: Ints) -> bool:

@@ -38,18 +38,20 @@ def verified_plan(model: nn.Module, features: Any, gradients: bool = True) -> Pl
 
 def _verified(model: nn.Module, example: Any, gradients: bool) -> Plan:
     """It is traced on a few rows, and must also fit a trace on one, so it holds for any count."""
-    noise = np.random.default_rng(0)
+    noise, tensors = np.random.default_rng(0), [*model.parameters(), *model.buffers()]
+    with torch.inference_mode(False):  # Other workers may be changing the originals.
+        still = {x: x.detach().clone().requires_grad_(x.requires_grad) for x in tensors}
     first = map_leaves(lambda x: x.nan_to_num(0, 0, 0) if x.is_floating_point() else x, example)
     try:
-        single = Plan(model, first)
+        single = Plan(model, first, still)
     except UnsuitableInputError:  # The kernels read any number as a float.
-        single = Plan(model, first := map_leaves(Tensor.float, first))
+        single = Plan(model, first := map_leaves(Tensor.float, first), still)
     has_indices = any(op.kind == EMBEDDING for op in single.ops)
     batch = map_leaves(lambda x: _varied(x, None if has_indices else noise), first)
-    plan = Plan(model, batch)
+    plan = Plan(model, batch, still)
     flat = zeros(plan.size)
     for parameter in plan.slots:
-        plan.layout.view(torch.from_numpy(flat), parameter).copy_(parameter.detach())
+        plan.layout.view(torch.from_numpy(flat), parameter).copy_(still[parameter].detach())
     record = Record(plan, _ROWS, flat)
     record.noises = []  # The traces' noise then stays.
     for traced, rows in [(single, first), (plan, batch)]:
@@ -58,7 +60,8 @@ def _verified(model: nn.Module, example: Any, gradients: bool) -> Plan:
             record.forward(map_leaves(lambda x, t=t: x[t].numpy(), rows))  # type: ignore[misc]
         _compare_outputs(record, traced)
     if gradients:
-        _compare_gradients(record, noise)
+        _compare_gradients(record, noise, still)
+    still.clear()
     return plan
 
 
@@ -69,7 +72,7 @@ def try_on_a_vector(model: nn.Module) -> None:
         isinstance(x, nn.Conv2d | nn.Embedding) for x in model.modules()
     ):
         with contextlib.suppress(UnsuitableInputError), warnings.catch_warnings(action="ignore"):
-            Plan(model, torch.zeros(1, first.shape[1]))
+            Plan(model, torch.zeros(1, first.shape[1]), {})
 
 
 def _varied(row: Tensor, noise: np.random.Generator | None) -> Tensor:
@@ -93,18 +96,20 @@ def _compare_outputs(record: Record, traced: Plan) -> None:
             raise NotCompilableError("its trace does not give torch's outputs")
 
 
-def _compare_gradients(record: Record, noise: np.random.Generator) -> None:
-    plan, outputs, upstream = record.plan, [], []
+@torch.enable_grad()
+def _compare_gradients(
+    record: Record, noise: np.random.Generator, still: dict[Tensor, Tensor]
+) -> None:
+    plan, total = record.plan, torch.zeros(())
     for table, output in zip(record.tables.grads, plan.outputs, strict=True):
-        table[:, : output.op.size] = grads = noise.standard_normal(
-            (_ROWS, output.op.size), np.float32
-        )
-        if output.tensor.requires_grad:
-            outputs.append(output.tensor)
-            upstream.append(torch.from_numpy(grads).view(output.tensor.shape))
-    if not outputs:
+        grads = noise.standard_normal((_ROWS, output.op.size), np.float32)
+        table[:, : output.op.size] = grads
+        total = total + output.tensor.flatten() @ torch.from_numpy(grads).flatten()
+    if not total.requires_grad:
         raise NotCompilableError("no output has a gradient")
-    wanted = torch.autograd.grad(outputs, plan.layout.trained, upstream, materialize_grads=True)
+    wanted = torch.autograd.grad(
+        total, [still[p] for p in plan.layout.trained], materialize_grads=True
+    )
     norm, flat = record.backward(_ROWS), zeros(plan.size)
     record.add_gradient(_ROWS, flat)
     for parameter, want in zip(plan.layout.trained, wanted, strict=True):

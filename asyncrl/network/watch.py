@@ -27,17 +27,20 @@ class ModelWatch:
 
     def __init__(self, model: nn.Module) -> None:
         self._parameters = list(model.parameters())
-        self._registries = [getattr(torch_module, f"_global{hooks}") for hooks in _HOOKS] + [
+        registries = [getattr(torch_module, f"_global{hooks}") for hooks in _HOOKS] + [
             getattr(module, name)
             for module in model.modules()
             for name in (*_HOOKS, "_modules", "_parameters", "_buffers")
         ]
+        self._empty = [registry for registry in registries if not registry]
+        self._registries = [registry for registry in registries if registry]
         self._entries = [dict(registry) for registry in self._registries]
         self._flags = self._parameter_flags()
 
     def changed(self) -> bool:
         try:  # Dicts compare by identity first, so only a swapped tensor reaches its own ==.
-            return self._registries != self._entries or self._parameter_flags() != self._flags
+            is_altered = any(self._empty) or self._registries != self._entries
+            return is_altered or self._parameter_flags() != self._flags
         except RuntimeError:
             return True
 

@@ -13,11 +13,13 @@ from gymnasium import spaces
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_sequence
 from toys import heads, make_agent, make_q, mlp, play, train, weights
 
 import asyncrl
 from asyncrl import presets
-from asyncrl.nn import Branched, to_factorized_noisy
+from asyncrl.network.record import Record
+from asyncrl.nn import Branched, RecurrentSequential, RunningNormalization, to_factorized_noisy
 from asyncrl.policies import GaussianHeadWithStateIndependentCovariance
 
 SETTINGS = argparse.Namespace(gain=1.0)
@@ -182,6 +184,21 @@ def test_a_target_network_takes_over_the_buffers(backend):
     model.scale.fill_(3)
     play(agent, 10)
     assert getattr(agent, agent.model_copies[0]).scale == 3
+
+
+def test_the_check_allows_for_workers_that_change_the_model_meanwhile(monkeypatch):
+    model = RecurrentSequential(RunningNormalization(2), nn.GRU(2, 4), heads(4, 2))
+    agent, begin = make_agent(model, recurrent=True, backend="compiled"), Record.begin
+
+    def update_and_begin(*arguments):
+        for tensor in (*model.parameters(), model[0].mean):
+            tensor.detach().numpy()[:] += 0.1
+        begin(*arguments)
+
+    monkeypatch.setattr(Record, "begin", update_and_begin)
+    agent.act(np.ones(2))
+    want = model(pack_sequence([torch.ones(1, 2)]), None)[0][1].data.item()
+    assert agent._networks.main.values()[0] == pytest.approx(want, abs=1e-5)
 
 
 class Keyed(nn.Module):
