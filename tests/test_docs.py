@@ -84,6 +84,13 @@ def test_an_exported_policy_plays(run_program):
     assert run_program(blocks("export.md", "python")[0]) > 100
 
 
+@pytest.mark.slow
+def test_the_sample_study_trains():
+    Path("sample.toml").write_text(blocks("studies.md", "toml")[0])
+    main(["study", "sample.toml", "--seeds", "1", "--steps", "600", "--max-episode-len", "20"])
+    assert len(list(Path("runs/study-sample").glob("*/*/seed0/600_finish"))) == 12
+
+
 def test_the_sample_config_trains():
     Path("sample.toml").write_text(blocks("command.md", "toml")[0])
     main(["train", "--config", "sample.toml", "--outdir", "a"])
