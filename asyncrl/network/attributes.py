@@ -28,6 +28,7 @@ _REFUSED = {
     "training": "reads self.training",
     "is_grad_enabled": "asks whether gradients are on",
     "random": "draws random numbers",
+    "sample": "draws random numbers",
     "print": "prints",
     "breakpoint": "has a breakpoint",
 }

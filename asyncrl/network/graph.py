@@ -21,7 +21,6 @@ DENSE, CONV, POOL, FLATTEN, MIX = "dense", "conv", "pool", "flatten", "mix"
 ACTIVATION, ARITHMETIC, LAYER_NORM, EMBEDDING = "activation", "arithmetic", "norm", "embedding"
 LSTM, GRU = "lstm", "gru"
 SHARED = PARAMETER, CONSTANT  # They have one value for all rows.
-_Step = tuple[str, Callable[[], Floats], Ints]
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,6 +33,7 @@ class Op:
         source: Where a leaf's numbers come from: a field of the observation, a state's place, or
             a function that draws noise.
         value: Gives a constant as it is now, or the normalisation of pixels.
+        reads: The buffers that `value` depends on.
     """
 
     kind: str
@@ -45,6 +45,7 @@ class Op:
     bias: Tensor | None = None
     source: Any = None
     value: Callable[[], Floats] | None = None
+    reads: set[Tensor] = dataclasses.field(default_factory=set)
     needs_grad: bool = False
     first: int = 0
 
@@ -109,12 +110,12 @@ class Graph:
         return op if op and op.shape == tuple(shape) else self._pixels(ids, shape)
 
     def follows(self, ids: Ints, *kinds: str) -> bool:
-        """Whether all these numbers come after an operation of such a kind."""
+        """Whether any of these numbers comes after an operation of such a kind."""
         after: set[Op] = set()
         for op in self.ops:
             if op.kind in kinds or after.intersection(op.inputs):
                 after.add(op)
-        return all(self.ops[owner] in after for owner in np.unique(self._owners(ids)))
+        return any(self.ops[owner] in after for owner in np.unique(self._owners(ids)))
 
     def _owners(self, ids: Ints) -> Ints:
         return np.searchsorted([op.first for op in self.ops], ids, "right") - 1
@@ -126,12 +127,12 @@ class Graph:
 
     def _pixels(self, ids: Ints, shape: Any) -> Op:
         """Whatever came between the observation and an image becomes part of reading it."""
-        steps: list[_Step] = []
+        steps: list[tuple[Op, Ints]] = []
         while True:
             op = self.ops[self._owners(ids[:1])[0]]
             places, index = ids - op.first, op.fields.get("index", ())
             is_own = places.min() >= 0 and places.max() < op.size
-            is_clipped = all(name.startswith("clamp") for name, *_ in steps)
+            is_clipped = all(x.name.startswith("clamp") for x, _ in steps)
             if is_own and op.kind == INPUT and np.bincount(places).max() == 1:
                 break
             if is_own and op.kind == MIX and len(op.inputs) == 1 and len(index) == op.size:
@@ -139,10 +140,11 @@ class Graph:
             elif (
                 is_own
                 and op.kind == ARITHMETIC
-                and (value := op.inputs[1].value)
+                and op.inputs[1].kind == CONSTANT
+                and not op.inputs[1].source
                 and (is_clipped or not op.name.startswith("clamp"))
             ):
-                steps.insert(0, (op.name, value, places))
+                steps.insert(0, (op, places))
                 ids = op.inputs[0].first + places
             else:
                 raise NotCompilableError(
@@ -157,14 +159,17 @@ class Graph:
             fields={"index": index},
             source=op.source,
             value=lambda: _normalization(steps, places, size),
+            reads={x for step, _ in steps for x in step.inputs[1].reads},
         )
 
 
 @np.errstate(all="ignore")
-def _normalization(steps: list[_Step], places: Ints, size: int) -> Floats:
+def _normalization(steps: list[tuple[Op, Ints]], places: Ints, size: int) -> Floats:
     """The mean, scale, lowest and highest value for each number of an observation, or for all."""
     mean, scale, low, high = np.repeat([[0.0], [1], [-np.inf], [np.inf]], len(places), 1)
-    for name, value, own in steps:
+    for step, own in steps:
+        name, value = step.name, step.inputs[1].value
+        assert value
         constant = value()[own]
         if name in ("add", "sub"):
             mean += (constant if name == "sub" else -constant) / scale

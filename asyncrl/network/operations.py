@@ -134,7 +134,7 @@ def _reduce(
     terms = t.ids(x).movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
     ids = t.columns(terms if terms.ndim > 1 else terms[None])[0].reshape(-1, terms.shape[-1])
     # Before such a layer, the count of terms may differ from one observation to the next.
-    is_fixed = t.graph.follows(ids, kinds.DENSE, kinds.CONV, kinds.PARAMETER)
+    is_fixed = x in t.layout.slots or t.graph.follows(ids, kinds.DENSE, kinds.CONV)
     _require(is_fixed, "a sum or a mean before the first layer")
     return t.graph.mix(ids, 1 / ids.shape[1] if is_mean else 1)
 
@@ -273,7 +273,7 @@ _PLAIN_ACTIVATIONS = "relu", "tanh", "sigmoid", "silu", "mish", "exp", "log", "s
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_MOVES.split(), _move),
     **dict.fromkeys(["to", "type", "type_as", "float", "long", "as_tensor", "cpu"], _convert),
-    **dict.fromkeys(["clone", "contiguous", "detach"], _convert),
+    **dict.fromkeys(["clone", "contiguous", "detach", "data"], _convert),
     **{name: functools.partial(_activation, name) for name in _PLAIN_ACTIVATIONS},
     **{name: functools.partial(_combine, name) for name in ("add", "sub", "mul", "div")},
     "rsub": lambda t, y, x, z: _combine("sub", t, y, z, x),

@@ -108,13 +108,13 @@ class Plan:
                 self.watch.undo()
         if changed := changed or self._attribute_that_was_set():
             raise NotCompilableError(f"the model's forward changes {changed}")
-        self.outputs, self.sources = list(_outputs_in(self._result)), tracer.sources
-        used = set(self.sources)
-        self.buffers = [x for x in model.buffers() if x in used]
+        self.outputs = list(_outputs_in(self._result))
         needed = {output.op for output in self.outputs}
         for op in reversed(tracer.graph.ops):
             needed.update(op.inputs if op in needed else ())
         self.ops = [op for op in tracer.graph.ops if op in needed]
+        used = {x for op in self.ops for x in op.reads}
+        self.sources, self.buffers = list(used), [x for x in model.buffers() if x in used]
         del self._tracer, self._copies
 
     def apply_heads(self, tensors: list[Tensor]) -> Any:

@@ -96,9 +96,12 @@ class Program:
             if self._layers[op].weights.size >= LARGE and op.parameters[0].requires_grad
         ]
 
-    def refresh(self) -> None:
+    def refresh(self, changed: set[Tensor] | None) -> None:
+        """Compute the constants that depend on these buffers, or all."""
         for op, layer in self.constants:
             assert op.value
+            if changed is not None and changed.isdisjoint(op.reads):
+                continue
             if op.kind == kinds.PIXELS:
                 layer.weights, layer.listed[0] = op.value(), 1
             else:

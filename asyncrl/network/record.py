@@ -133,8 +133,10 @@ class Record:
     def _start(self) -> None:
         constants = [source.numpy().tobytes() for source in self.plan.sources]
         if constants != self._constants:
+            rows = zip(self.plan.sources, constants, self._constants or constants, strict=True)
+            changed = {source for source, new, old in rows if new != old}
+            self._program.refresh(None if self._constants is None else changed)
             self._constants = constants
-            self._program.refresh()
         for i, tables in enumerate(self._states):
             state = self._first_memory[i] if self._first_memory else None
             for j, table in enumerate(tables):

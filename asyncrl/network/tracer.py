@@ -41,7 +41,6 @@ class Tracer(TorchFunctionMode):
 
     Attributes:
         error: The first that a call raised, even if `forward` caught it.
-        sources: The buffers and other tensors that constants were computed from.
         distributions: The arguments that each of torch's distributions was made with.
         softmaxes: The logits of each softmax, and whether it gave logarithms. Only a Categorical
             may take one.
@@ -59,17 +58,17 @@ class Tracer(TorchFunctionMode):
         self.graph, self.layout, self.rows, self._rules = Graph(), layout, rows, rules
         self.still = still
         self.error: Exception | None = None
-        self.sources: list[Tensor] = []
         self.distributions: dict[Any, dict[str, Any]] = {}
         self.softmaxes: dict[Tensor, tuple[Tensor, bool]] = {}
         self.function: Any = None  # Of the call whose rule is running.
         self._ids: dict[Tensor, Tensor] = {}
         self._constants: dict[Tensor, Callable[[], Tensor]] = {}
+        self._reads: dict[Tensor, set[Tensor]] = {}
         self._is_batch = True  # Whether the last `columns` were those of each row.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            return self._call(func, args, kwargs or {})
+            return self._call(func, args, dict(kwargs or {}))
         except Exception as error:
             self.error = self.error or error
             raise
@@ -82,6 +81,8 @@ class Tracer(TorchFunctionMode):
         name = _ALIASES.get(name := name.strip("_"), name)
         if self._is_making_distribution() or name in _METADATA:
             return func(*args, **kwargs)
+        if not args and (first := next((x for x in ("input", "tensors") if x in kwargs), None)):
+            args = (kwargs.pop(first),)
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if _RANDOM.search(name):
             raise NotCompilableError("the model's forward draws random numbers")
@@ -96,7 +97,12 @@ class Tracer(TorchFunctionMode):
         result = func(*values, **options)
         if is_traced:
             self.function, count = func, len(self.graph.ops)
-            made = self._rules[name](self, result, *args, **kwargs)
+            try:
+                made = self._rules[name](self, result, *args, **kwargs)
+            except TypeError:
+                raise NotCompilableError(
+                    f"there is no kernel for {name} with such arguments"
+                ) from None
             self._note(result, made, count, in_place)
         elif all(isinstance(x, Tensor) for x in tree_leaves(result)):
             self._note_constant(result, func, (args, kwargs))
@@ -144,13 +150,18 @@ class Tracer(TorchFunctionMode):
         now, rows = self._recomputed(x), self.rows if self._is_batch else 1
 
         def table() -> Floats:
-            return np.broadcast_to(np.asarray(now(), np.float32), shape).reshape(rows, -1)
+            values = np.empty(shape, np.float32)
+            values[...] = value.numpy() if isinstance(value := now(), Tensor) else value
+            return values.reshape(rows, -1)
 
         if not np.array_equal(table()[1:], table()[:-1], equal_nan=True):
             raise NotCompilableError("the model's forward mixes the rows of a batch")
         step = shape[2] * shape[3] if channels_only else 1
         return self.graph.add(
-            CONSTANT, [table().shape[1] // step], value=lambda: table()[0, ::step]
+            CONSTANT,
+            [table().shape[1] // step],
+            value=lambda: table()[0, ::step],
+            reads=self._reads[x] if isinstance(x, Tensor) else set(),
         )
 
     def bind(self, tensor: Tensor, op: Op, is_batch: bool = True) -> None:
@@ -182,10 +193,11 @@ class Tracer(TorchFunctionMode):
         for i, tensor in enumerate(tree_leaves(result)):
             if tensor not in inputs:
                 self._constants[tensor] = functools.partial(compute, i)
+                self._reads[tensor] = set().union(*map(self._reads.__getitem__, inputs))
 
     def _recomputed(self, x: Any) -> Callable[[], Any]:
         if isinstance(x, Tensor) and x not in self._constants:
-            self.sources.append(x)
+            self._reads[x] = {x}
             self._constants[x] = functools.partial(self.still.get, x, x)
         return self._constants[x] if isinstance(x, Tensor) else lambda: x
 
