@@ -6,7 +6,13 @@ from torch import nn
 from asyncrl import policies, q_functions
 from asyncrl.network import graph as kinds
 from asyncrl.network.watch import NotCompilableError, find_customisation
-from asyncrl.nn import Branched, Recurrent, RecurrentSequential
+from asyncrl.nn import (
+    Branched,
+    InputNormalization,
+    Recurrent,
+    RecurrentSequential,
+    RunningNormalization,
+)
 
 _ACTIVATIONS = nn.ReLU, nn.Tanh, nn.Sigmoid, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
@@ -18,6 +24,8 @@ _OPERATIONS: dict[type, set[str]] = {
     **{x: {kinds.ACTIVATION} for x in (*_ACTIVATIONS, nn.Softplus)},
     policies.GaussianHeadWithStateIndependentCovariance: {kinds.MIX},
     q_functions.DiscreteActionValueHead: set(),
+    InputNormalization: {kinds.ARITHMETIC},
+    RunningNormalization: {kinds.ARITHMETIC},
     nn.Linear: {kinds.DENSE},
     nn.Conv2d: {kinds.PIXELS, kinds.CONV, kinds.FLATTEN},
     nn.MaxPool2d: {kinds.POOL},

@@ -138,13 +138,13 @@ class Program:
         return layer
 
     def _read_pixels(self, op: Op, layer: Layer) -> None:
-        field, size = op.source, len(layer.index)
-        dtype, names = (
-            (np.uint8, ["raw", "seen"]) if field.is_bytes else (np.float32, ["kept", "scratch"])
-        )
-        for name, rows in zip(names, [self._capacity, 1], strict=True):
-            setattr(layer, name, zeros(rows, size, dtype=dtype))
-        self.readers.append((field, getattr(layer, names[0]).reshape(-1, *field.shape)))
+        field, dtype = op.source, np.uint8 if op.source.is_bytes else np.float32
+        table, seen = (zeros(rows, len(layer.index), dtype=dtype) for rows in (self._capacity, 1))
+        if field.is_bytes:
+            layer.raw, layer.seen = table, seen
+        else:
+            layer.kept, layer.scratch = table, seen
+        self.readers.append((field, table.reshape(-1, *field.shape)))
         layer.nodes = zeros(layer.height * layer.width + 1, layer.channels)
         layer.changed = zeros(layer.height, layer.width, dtype=np.uint8)
         layer.listed = np.ones(1, np.int64)
@@ -158,9 +158,8 @@ class Program:
             layer.nodes = zeros(1, padded(op.size))
         else:
             layer.nodes = self._plan.layout.matrix(self._weights, op.weight).reshape(1, -1)
-            layer.node_grads = self._gradient_of(op, op.weight).reshape(1, -1)[
-                : op in self._reached
-            ]
+            if op in self._reached:
+                layer.node_grads = self._gradient_of(op, op.weight).reshape(1, -1)
 
     def _add_nodes(self, op: Op, layer: Layer) -> None:
         capacity, positions = self._capacity, layer.height * layer.width
@@ -172,9 +171,8 @@ class Program:
             for name in ("first_node", "position", "node_at", "changed"):
                 setattr(layer, name, getattr(layer.parent, name))
         else:
-            layer.first_node, layer.position = (
-                zeros(n + 1, dtype=np.int64) for n in (capacity, count)
-            )
+            layer.first_node = zeros(capacity + 1, dtype=np.int64)
+            layer.position = zeros(count + 1, dtype=np.int64)
             layer.node_at = zeros(capacity, positions, dtype=np.int32)
             layer.changed = zeros(layer.height, layer.width, dtype=np.uint8)
         is_forgetful = op.kind == kinds.ACTIVATION and not ACTIVATIONS[op.name].needs_input
@@ -194,9 +192,8 @@ class Program:
             table = layer.nodes[:, : op.size].reshape(capacity, *op.source.shape)
             self.readers.append((op.source, table))
         elif op.kind in (kinds.ACTIVATION, kinds.ARITHMETIC):
-            layer.mode = [*(ACTIVATIONS if op.kind == kinds.ACTIVATION else ARITHMETIC)].index(
-                op.name
-            )
+            formulas = ACTIVATIONS if op.kind == kinds.ACTIVATION else ARITHMETIC
+            layer.mode = list(formulas).index(op.name)
         elif op.kind in (kinds.LAYER_NORM, kinds.EMBEDDING):
             layer.kept, layer.listed = zeros(capacity, 1), np.zeros(1, np.int64)
         elif op.kind in (kinds.STATE, kinds.LSTM, kinds.GRU):
@@ -224,16 +221,16 @@ class Program:
 
     def _add_weights(self, op: Op, layer: Layer) -> None:
         columns, layout = layer.nodes.shape[1], self._plan.layout
-        layer.bias = zeros(1, columns)
         if op.weight is None:
             layer.weights = np.eye(layer.channels, columns, dtype=np.float32)
-        for name, grads, p in [
-            ("weights", "weight_grads", op.weight),
-            ("bias", "bias_grads", op.bias),
-        ]:
-            if p is not None:
-                setattr(layer, name, layout.matrix(self._weights, p))
-                setattr(layer, grads, self._gradient_of(op, p))
+        else:
+            layer.weights = layout.matrix(self._weights, op.weight)
+            layer.weight_grads = self._gradient_of(op, op.weight)
+        if op.bias is None:
+            layer.bias = zeros(1, columns)
+        else:
+            layer.bias = layout.matrix(self._weights, op.bias)
+            layer.bias_grads = self._gradient_of(op, op.bias)
 
     def _gradient_of(self, op: Op, parameter: Tensor) -> Floats:
         is_trained = op in self._reached and parameter.requires_grad

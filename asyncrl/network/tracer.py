@@ -21,16 +21,8 @@ _ROW = 1 << 40  # An id in the batch's row b has (b + 1) times this added. A par
 _METADATA = {"size", "shape", "dim", "ndim", "numel", "len", "dtype", "device", "is_floating_point"}
 _READS = {"bool", "item", "tolist", "numpy", "array", "int", "index", "gt", "lt", "ge", "le", "eq"}
 _RANDOM = re.compile(r"rand|normal$|uniform|bernoulli|nomial|poisson|_gamma|sample|dropout|gumbel")
-_ALIASES = {
-    "truediv": "div",
-    "divide": "div",
-    "multiply": "mul",
-    "subtract": "sub",
-    "clip": "clamp",
-}
-_IN_PLACE = re.compile(
-    r"__i(add|sub|mul|div|truediv|pow|floordiv|mod|and|or)__|__setitem__|[a-z]\w*_"
-)
+_ALIASES = {"truediv": "div", "multiply": "mul", "subtract": "sub", "clip": "clamp"}
+_IN_PLACE = re.compile(r"__i(add|sub|mul|\w*div|pow|mod|and|x?or)__|__setitem__|[a-z]\w*_")
 
 
 class Tracer(TorchFunctionMode):
@@ -77,8 +69,8 @@ class Tracer(TorchFunctionMode):
         called = getattr(func, "__name__", "")
         called = func.__self__.__name__ if called == "__get__" else called
         in_place = bool(_IN_PLACE.fullmatch(called) or kwargs.get("inplace"))
-        name = re.sub("^__i", "", called) if in_place else called
-        name = _ALIASES.get(name := name.strip("_"), name)
+        name = (called.removeprefix("__i") if in_place else called).strip("_")
+        name = _ALIASES.get(name, name)
         if self._is_making_distribution() or name in _METADATA:
             return func(*args, **kwargs)
         if not args and (first := next((x for x in ("input", "tensors") if x in kwargs), None)):
@@ -197,8 +189,8 @@ class Tracer(TorchFunctionMode):
 
     def _recomputed(self, x: Any) -> Callable[[], Any]:
         if isinstance(x, Tensor) and x not in self._constants:
-            self._reads[x] = {x}
-            self._constants[x] = functools.partial(self.still.get, x, x)
+            still = self.still
+            self._constants[x], self._reads[x] = lambda: still.get(x, x), {x}
         return self._constants[x] if isinstance(x, Tensor) else lambda: x
 
     def _is_own(self, x: Tensor) -> bool:

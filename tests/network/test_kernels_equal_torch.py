@@ -27,6 +27,10 @@ from asyncrl.utils.batch import batch_states, identity
 from asyncrl.wrappers.atari_wrappers import make_atari, wrap_deepmind
 
 
+def seeds(quick, slow):
+    return [*range(quick), *(pytest.param(x, marks=pytest.mark.slow) for x in range(quick, slow))]
+
+
 class GivenGradients(Loss):
     def __init__(self, upstream):
         self.upstream, self.rows = upstream, len(upstream[0])
@@ -80,9 +84,7 @@ def check_outputs_and_gradients(model, frames, at_a_time):
         torch.testing.assert_close(gradient, want, rtol=2e-4, atol=2e-5 * norm)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(120), *(pytest.param(x, marks=pytest.mark.slow) for x in range(120, 600))]
-)
+@pytest.mark.parametrize("seed", seeds(quick=120, slow=600))
 def test_outputs_and_gradients_on_random_graphs(seed):
     is_recurrent = seed % 7 == 0
     model, observations = random_problem(seed, is_recurrent)
@@ -141,7 +143,7 @@ OPTIMIZERS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", seeds(quick=7, slow=30))
 def test_a_hundred_updates_on_random_networks(seed):
     runs = {}
     for variant in ("compiled", "torch", "plain"):
