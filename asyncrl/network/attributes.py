@@ -36,12 +36,15 @@ _MISSING = object()
 
 
 class AttributeWatch:
-    """For the code of `modules`. Raises NotCompilableError if it reads what cannot be watched."""
+    """For the code of `modules`, which may also read the attributes of `others`.
 
-    def __init__(self, modules: list[nn.Module]) -> None:
+    Raises NotCompilableError if it reads what cannot be watched.
+    """
+
+    def __init__(self, modules: list[nn.Module], others: list[nn.Module]) -> None:
         self._names, count = {"forward"}, 0
         while count < len(self._names):  # Code that is found names more.
-            count, self._seen = len(self._names), set[int]()
+            count, self._seen = len(self._names), dict[Any, Any]()
             self._places: list[tuple[Any, str]] = []
             self._containers: list[tuple[str, Any, Any]] = []
             for module in modules:
@@ -51,6 +54,9 @@ class AttributeWatch:
                     ]
                 else:
                     self._visit_fields(module)
+            for fields in map(vars, [*modules, *others]):
+                for name in sorted(self._names & fields.keys()):
+                    self._watch(fields, name)
         for name in sorted(self._names & _REFUSED.keys()):
             raise NotCompilableError(f"the model's forward {_REFUSED[name]}")
         if {"weight", "view"} <= self._names:  # The kernels' layout would break it.
@@ -95,13 +101,15 @@ class AttributeWatch:
                     self._watch(_ClassFields(base), name)
 
     def _watch(self, place: Any, name: str) -> None:
-        self._places.append((place, name))
-        self._visit(place.get(name), name)
+        if (id(place), name) not in self._seen:
+            self._seen[id(place), name] = place
+            self._places.append((place, name))
+            self._visit(place.get(name), name)
 
     def _visit(self, value: Any, name: str) -> None:
         if id(value) in self._seen or isinstance(value, (*_IMMUTABLE, Tensor, types.EllipsisType)):
             return
-        self._seen.add(id(value))
+        self._seen[id(value)] = value  # Kept alive, so that its id stays its own.
         if isinstance(value, list | dict | set | collections.deque | np.ndarray):
             self._containers.append((name, value, copy.copy(value)))
         if (parts := _parts_of(value)) is not None:

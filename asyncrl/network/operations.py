@@ -60,6 +60,7 @@ def _convert(t: Tracer, y: Any, x: Tensor, *args: Any, **options: Any) -> Any:
     if x.is_floating_point() and not y.is_floating_point():
         return _activation("trunc", t, y, x)
     if x.requires_grad and not y.requires_grad:
+        t.read_only.append(y)
         return t.graph.mix(t.columns(t.ids(x))[0][:, None])
     is_view = y.data_ptr() == x.data_ptr()
     return t.ids(x) if is_view else torch.empty_like(y, dtype=torch.int64).copy_(t.ids(x))

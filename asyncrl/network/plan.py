@@ -100,8 +100,9 @@ class Plan:
             raise
         except Exception as error:
             shapes = map_leaves(lambda x: tuple(x.shape[1:]), batch)
+            cause = str(error).partition("\n")[0]
             raise UnsuitableInputError(
-                f"the model cannot take an input of shape {shapes} while it is traced ({error})"
+                f"the model cannot take an input of shape {shapes} while it is traced ({cause})"
             ) from None
         finally:
             if changed := self.watch.change():
@@ -109,6 +110,8 @@ class Plan:
         if changed := changed or self._attribute_that_was_set():
             raise NotCompilableError(f"the model's forward changes {changed}")
         self.outputs = list(_outputs_in(self._result))
+        if _has_own_backward([output.tensor for output in self.outputs]):
+            raise NotCompilableError("there is no kernel for a torch.autograd.Function")
         needed = {output.op for output in self.outputs}
         for op in reversed(tracer.graph.ops):
             needed.update(op.inputs if op in needed else ())
@@ -253,7 +256,18 @@ class Plan:
 def watch_of(model: nn.Module) -> AttributeWatch:
     """A head is not traced, so it may change. The usual layers read only their tensors."""
     heads = {x for module in model.modules() if _is_head(module) for x in module.modules()}
-    return AttributeWatch([x for x in model.modules() if x not in heads and type(x) not in _USUAL])
+    others = [x for x in model.modules() if x in heads or type(x) in _USUAL]
+    return AttributeWatch([x for x in model.modules() if x not in others], others)
+
+
+def _has_own_backward(tensors: list[Tensor]) -> bool:
+    found = {x.grad_fn for x in tensors if x.grad_fn}
+    pending = list(found)
+    while pending:
+        parents = {node for node, _ in pending.pop().next_functions if node} - found
+        found |= parents
+        pending += parents
+    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in found)
 
 
 def _is_head(module: nn.Module) -> bool:

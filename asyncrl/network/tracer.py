@@ -32,6 +32,7 @@ class Tracer(TorchFunctionMode):
     that makes the result, or tensors of ids that are shaped like it.
 
     Attributes:
+        read_only: Tensors whose memory must not change.
         error: The first that a call raised, even if `forward` caught it.
         distributions: The arguments that each of torch's distributions was made with.
         softmaxes: The logits of each softmax, and whether it gave logarithms. Only a Categorical
@@ -48,7 +49,7 @@ class Tracer(TorchFunctionMode):
         """Calls get the tensors in `still` in place of its keys, for as long as it has them."""
         super().__init__()
         self.graph, self.layout, self.rows, self._rules = Graph(), layout, rows, rules
-        self.still = still
+        self.still, self.read_only = still, [*layout.slots, *still.values()]
         self.error: Exception | None = None
         self.distributions: dict[Any, dict[str, Any]] = {}
         self.softmaxes: dict[Tensor, tuple[Tensor, bool]] = {}
@@ -79,7 +80,9 @@ class Tracer(TorchFunctionMode):
         if _RANDOM.search(name):
             raise NotCompilableError("the model's forward draws random numbers")
         if "out" in kwargs or (in_place and not self._is_own(args[0])):
-            raise NotCompilableError("the model's forward changes a buffer or a constant in place")
+            raise NotCompilableError("the model's forward changes a buffer or a shared tensor")
+        if in_place and args[0].requires_grad and not torch.is_grad_enabled():
+            raise NotCompilableError("there is no kernel for a change in place under no_grad")
         is_traced = any(map(self.is_traced, tensors)) and not re.match("new_|(ones|zeros)_l", name)
         if is_traced and name not in self._rules:
             if name in _READS:
@@ -194,10 +197,8 @@ class Tracer(TorchFunctionMode):
         return self._constants[x] if isinstance(x, Tensor) else lambda: x
 
     def _is_own(self, x: Tensor) -> bool:
-        """Whether this pass made it, so that changing it changes no state."""
-        storages = {
-            p.untyped_storage().data_ptr() for p in [*self.layout.slots, *self.still.values()]
-        }
+        """Whether changing it changes no state, and nothing that the ids would miss."""
+        storages = {other.untyped_storage().data_ptr() for other in self.read_only}
         return x in self._ids and x.untyped_storage().data_ptr() not in storages
 
     def _has_equal_rows(self, ids: Ints) -> bool:

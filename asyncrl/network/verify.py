@@ -20,6 +20,7 @@ from asyncrl.utils.batch import batch_states, identity
 
 _IN_USE = weakref.WeakValueDictionary[Any, Plan]()
 _ROWS = 3
+_NEARLY_ZERO = 1e-3
 # Far above rounding, even if that tips a ReLU over, and far below any mistake in a graph.
 _OUTPUT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-3, 5e-2
 
@@ -40,7 +41,7 @@ def _verified(model: nn.Module, example: Any, gradients: bool) -> Plan:
     """It is traced on a few rows, and must also fit a trace on one, so it holds for any count."""
     noise, tensors = np.random.default_rng(0), [*model.parameters(), *model.buffers()]
     with torch.inference_mode(False):  # Other workers may be changing the originals.
-        still = {x: x.detach().clone().requires_grad_(x.requires_grad) for x in tensors}
+        still = {x: _copy_of(x, noise) for x in tensors}
     first = map_leaves(lambda x: x.nan_to_num(0, 0, 0) if x.is_floating_point() else x, example)
     try:
         single = Plan(model, first, still)
@@ -75,11 +76,20 @@ def try_on_a_vector(model: nn.Module) -> None:
             Plan(model, torch.zeros(1, first.shape[1]), {})
 
 
+def _copy_of(tensor: Tensor, noise: np.random.Generator) -> Tensor:
+    """Weights that start at zero would hide all that comes before them, so they get noise."""
+    copy = tensor.detach().clone()
+    if isinstance(tensor, nn.Parameter) and copy.abs().max() < _NEARLY_ZERO:
+        copy += torch.from_numpy(np.asarray(noise.uniform(0, 0.1, copy.shape), np.float32))
+    return copy.requires_grad_(tensor.requires_grad)
+
+
 def _varied(row: Tensor, noise: np.random.Generator | None) -> Tensor:
     """The row, and others like it. Without `noise` they are the same."""
     rows = np.repeat(row.numpy(), _ROWS, 0)
     if noise and rows.dtype.kind == "f":
         rows[1:] += noise.normal(0, 0.5, rows[1:].shape)
+        rows = np.abs(rows) if rows[0].min() >= 0 else rows  # It may be a mask, or a count.
     elif noise and rows.dtype == np.uint8:
         rows[1:] ^= noise.integers(0, 256, rows[1:].shape, np.uint8)
     return torch.from_numpy(rows)

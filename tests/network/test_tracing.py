@@ -36,6 +36,7 @@ class Own(nn.Module):
         self.first, self.heads, self.middle = nn.Linear(2, 4), heads(4, 2), middle
         self.gain, self.calls, self.history, self.gains = 1.0, 0, [], np.ones(1, np.float32)
         self.noise, self.slope = np.random.default_rng(0), nn.LeakyReLU(0.1)
+        self.gate, self.first.gain = nn.Parameter(torch.zeros(4)), 1.0
         self.register_buffer("scale", torch.ones(()))
 
     def forward(self, x):
@@ -91,7 +92,9 @@ def log(model, x):
         (lambda m, x: x - x.mean(0), "mixes the rows"),
         (lambda m, x: x / len(x), "torch's outputs"),
         (lambda m, x: x.view(1, 4), "cannot take an input"),
-        (lambda m, x: Reversal.apply(x), "torch's gradients"),
+        (lambda m, x: Reversal.apply(x) * (m.scale - 1), "autograd.Function"),
+        (lambda m, x: x + x.detach().mul_(0.5), "a shared tensor"),
+        (lambda m, x: x * m.gate / len(x), "torch's outputs"),
     ],
 )
 def test_what_a_trace_would_get_wrong_runs_on_torch(middle, reason):
@@ -115,6 +118,7 @@ def test_what_a_trace_would_get_wrong_runs_on_torch(middle, reason):
         (lambda m, x: -x if m.calls else x, lambda m, set: set(m, "calls", 1), "torch"),
         (lambda m, x: x * m.shared_gain, lambda m, set: set(m, "shared_gain", 3), "torch"),
         (lambda m, x: x * m.shared_gain, lambda m, set: set(Own, "shared_gain", 3), "torch"),
+        (lambda m, x: x * m.first.gain, lambda m, set: set(m.first, "gain", 3), "torch"),
         (lambda m, x: x * GAIN, lambda m, set: set(f"{__name__}.GAIN", 3), "torch"),
         (lambda m, x: x * SETTINGS.gain, lambda m, set: set(SETTINGS, "gain", 3), "torch"),
         (lambda m, x: x * torch.tensor(m.gains), lambda m, set: m.gains.fill(3), "torch"),
@@ -158,6 +162,7 @@ def with_own_variance(kind):
     "make_model",
     [
         lambda: OwnPolicy(lambda m, x: Categorical(logits=x / 2)),
+        lambda: OwnPolicy(lambda m, x: Categorical(logits=x + torch.tensor([1.0, 0, 1]).log())),
         lambda: OwnPolicy(lambda m, x: Categorical(F.softmax(x, dim=-1))),
         lambda: OwnPolicy(lambda m, x: Categorical(logits=x.log_softmax(1))),
         lambda: OwnPolicy(lambda m, x: Independent(Normal(x.tanh(), m.log_std.exp()), 1)),
