@@ -4,6 +4,8 @@ import functools
 import itertools
 import logging
 import math
+import pickle
+import random
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +22,7 @@ from asyncrl.losses.actor_critic import generalized_advantages
 from asyncrl.losses.loss import LossStatistics
 from asyncrl.losses.ppo import ADVANTAGE, RETURN, STATISTICS, PpoLoss, PpoSettings
 from asyncrl.masks import Legal, joined
+from asyncrl.memory.board import Board
 from asyncrl.network.inputs import takes_batches
 from asyncrl.network.network import Setup
 from asyncrl.replay_buffers.episode import Window
@@ -30,6 +33,7 @@ from asyncrl.utils.batch import batch_states, identity
 __all__ = ["PPO"]
 
 _logger = logging.getLogger(__name__)
+_MOST_BORROWED_BYTES = 1 << 27
 
 
 class _Steps(NamedTuple):
@@ -47,8 +51,8 @@ class _Steps(NamedTuple):
 class PPO(BatchAgent):
     """Collect a batch of steps, and then descend on a clipped loss for some epochs over it.
 
-    Each worker collects its share of the batch, and makes the epochs over that share on the
-    shared weights, without a lock.
+    Each worker collects a share of the batch. Then it makes its part of the updates, on the
+    shared weights and without a lock, with minibatches from every worker's latest share.
 
     Args:
         model, optimizer, gamma, phi, max_grad_norm, recurrent, act_deterministically,
@@ -60,7 +64,7 @@ class PPO(BatchAgent):
         epochs: The passes over a batch.
         clip_eps: How far from 1 a ratio of probabilities may move, and still be pushed on.
         clip_eps_vf: The same, for a value's distance from what it was. None: no limit.
-        standardize_advantages: Give those of a share the mean 0 and the deviation 1.
+        standardize_advantages: Give those of a batch the mean 0 and the deviation 1.
         target_kl: End the epochs once a minibatch finds the policy further than this from the one
             that acted. None: never.
         t_max: The most steps of one env in a rollout. An advantage looks no further ahead.
@@ -80,6 +84,7 @@ class PPO(BatchAgent):
     _starts: dict[int, Any]  # Each sequence's first step in the rollout, with the memory there.
     _share: list[_Steps]
     _collected: int  # The steps in it.
+    _board: Board | None = None  # Has each worker's latest share.
     _first_step, _has_learned = 0, False  # In this run.
 
     def __init__(
@@ -183,7 +188,19 @@ class PPO(BatchAgent):
         self._collected += steps
         if self._collected >= self._share_size:
             share, self._share, self._collected = self._share, [], 0
+            if self._board and self.worker_count > 1:
+                self._board.post(self.process_idx, pickle.dumps((self.run_step, share), -1))
             self._write_shared(functools.partial(self._optimize, share))
+
+    def _shares_of_others(self, own_steps: int) -> Iterator[_Steps]:
+        """One share alone may be a single episode, which would skew the policy and the values."""
+        if self._board is None or self.worker_count == 1:
+            return
+        room, oldest = _MOST_BORROWED_BYTES, self.run_step - 2 * own_steps * self.worker_count
+        for worker in random.sample(range(self.worker_count), self.worker_count):
+            if room > 0 and worker != self.process_idx and (payload := self._board.read(worker)):
+                (step, share), room = pickle.loads(payload), room - len(payload)
+                yield from share if step >= oldest else ()
 
     # Learning.
 
@@ -192,61 +209,66 @@ class PPO(BatchAgent):
             return
         self._has_learned = True
         self._networks.main.gradient_sum = None  # Synchronous workers step too, each in its turn.
-        self._prepare_targets(share)
+        batch = [*share, *self._shares_of_others(_length(share))]
+        self._prepare_targets(batch)
+        epochs = nearest_count(self.epochs) * _length(share) / _length(batch)
         limit = math.inf if self.clip_eps_vf is None else self.clip_eps_vf
         numbers = self.clip_eps, limit, self.value_func_coef, self.entropy_coef
         settings, self._kl = PpoSettings(*map(float, numbers)), 0.0
         descend = self._on_sequences if share[0].window else self._on_steps
-        for _ in descend(share, settings):
+        for _ in descend(batch, epochs, settings):
             if self.target_kl is not None and self._kl > self.target_kl:
                 break
 
-    def _prepare_targets(self, share: list[_Steps]) -> None:
-        targets = np.concatenate([x.targets for x in share], dtype=float)
+    def _prepare_targets(self, batch: list[_Steps]) -> None:
+        targets = np.concatenate([x.targets for x in batch], dtype=float)
         advantages, returns = targets[:, ADVANTAGE], targets[:, RETURN]
         if spread := returns.var():
             self.sampled_statistics.note("explained_variance", 1 - advantages.var() / spread)
         if self.standardize_advantages and len(advantages) > 1:
             mean, deviation = advantages.mean(), advantages.std(ddof=1) + 1e-8
-            for x in share:
+            for x in batch:
                 x.targets[:, ADVANTAGE] = (x.targets[:, ADVANTAGE] - mean) / deviation
 
-    def _on_steps(self, share: list[_Steps], settings: PpoSettings) -> Iterator[None]:
+    def _on_steps(
+        self, batch: list[_Steps], epochs: float, settings: PpoSettings
+    ) -> Iterator[None]:
         """Make the epochs, and pause after each minibatch."""
-        network, seen = self._networks.main, [x.observations for x in share]
+        network, seen = self._networks.main, [x.observations for x in batch]
         is_listed = isinstance(seen[0], list)
         observations: Any = [*itertools.chain(*seen)] if is_listed else concatenated(seen)
-        actions, targets = concatenated([(x.actions, x.targets) for x in share])
-        legal = joined([x.legal for x in share], [len(x.actions) for x in share])
+        actions, targets = concatenated([(x.actions, x.targets) for x in batch])
+        legal = joined([x.legal for x in batch], [len(x.actions) for x in batch])
         count = math.ceil(len(actions) / self._minibatch_size)
-        for _ in range(nearest_count(self.epochs)):
-            for rows in np.array_split(np.random.permutation(len(actions)), count):
-                mask = None if legal is None else legal[rows]
-                if is_listed:
-                    network.begin()
-                    network.unroll([observations[row] for row in rows], mask)
-                else:
-                    network.forward(network.prepare(rows_of(observations, rows)), mask)
-                taken = actions.take(rows, 0), targets.take(rows, 0)
-                self._update(PpoLoss(*taken, settings, 1 / len(rows)))
-                yield
+        for rows in _minibatches(len(actions), count, epochs):
+            mask = None if legal is None else legal[rows]
+            if is_listed:
+                network.begin()
+                network.unroll([observations[row] for row in rows], mask)
+            else:
+                network.forward(network.prepare(rows_of(observations, rows)), mask)
+            taken = actions.take(rows, 0), targets.take(rows, 0)
+            self._update(PpoLoss(*taken, settings, 1 / len(rows)))
+            yield
 
-    def _on_sequences(self, share: list[_Steps], settings: PpoSettings) -> Iterator[None]:
+    def _on_sequences(
+        self, batch: list[_Steps], epochs: float, settings: PpoSettings
+    ) -> Iterator[None]:
         """The same, where a minibatch is made of whole sequences."""
-        network, steps = self._networks.main, sum(len(x.actions) for x in share)
-        count = min(nearest_count(steps / self._minibatch_size), len(share))
-        for _ in range(nearest_count(self.epochs)):
-            for chosen in np.array_split(np.random.permutation(len(share)), count):
-                sequences = [share[i] for i in chosen]
-                weight = 1 / sum(len(x.actions) for x in sequences)
-                for x in sequences:
-                    network.begin(x.memory)
-                    network.unroll(x.observations, x.legal)
-                    usual = PpoLoss(x.actions, x.targets, settings, weight)
-                    loss = self._with_extra_loss(usual, weight, [(0, x.window)])
-                    if not self._update(loss, accumulate=x is not sequences[-1]):
-                        break
-                yield
+        network = self._networks.main
+        count = min(nearest_count(_length(batch) / self._minibatch_size), len(batch))
+        for chosen in _minibatches(len(batch), count, epochs):
+            sequences = [batch[i] for i in chosen]
+            weight = 1 / _length(sequences)
+            for x in sequences:
+                assert x.window
+                network.begin(x.memory)
+                network.unroll(x.observations, x.legal)
+                usual = PpoLoss(x.actions, x.targets, settings, weight)
+                loss = self._with_extra_loss(usual, weight, [(0, x.window)])
+                if not self._update(loss, accumulate=x is not sequences[-1]):
+                    break
+            yield
 
     def _record(self, statistics: LossStatistics, steps: int, averages: Collection[str]) -> None:
         """All minibatches count. A sample would be the first, where nothing has moved yet."""
@@ -290,12 +312,22 @@ class PPO(BatchAgent):
 
     def _setup(self) -> Setup:
         acting = 2 * self.round_length() * self.env_count  # At worst, each step bootstraps.
-        learning = min(nearest_count(self.minibatch_size), self._share_size + acting)
+        learning = min(
+            nearest_count(self.minibatch_size), (self._share_size + acting) * self.worker_count
+        )
         return super()._setup()._replace(rows=max(acting, learning))
 
     def forget_rollout(self) -> None:
         super().forget_rollout()
         self._share, self._collected = [], 0
+
+    def prepare_for_workers(self, share: bool = True, synchronous: bool = False) -> str | None:
+        self._board = Board() if share else None
+        return super().prepare_for_workers(share, synchronous)
+
+    def join_run(self, shared: Any) -> None:
+        super().join_run(shared)
+        self._board = shared._board
 
     def enter_worker(self, index: int, lasting_seed: int) -> None:
         super().enter_worker(index, lasting_seed)
@@ -310,3 +342,13 @@ class PPO(BatchAgent):
                 self.update_interval,
             )
         super().leave_worker()
+
+
+def _length(steps: list[_Steps]) -> int:
+    return sum(len(x.actions) for x in steps)
+
+
+def _minibatches(items: int, count: int, epochs: float) -> Iterator[NDArray[np.int64]]:
+    """The indices of each. An epoch has `count` of them, and the last may end early."""
+    shuffles = (np.array_split(np.random.permutation(items), count) for _ in itertools.count())
+    return itertools.islice(itertools.chain.from_iterable(shuffles), nearest_count(epochs * count))

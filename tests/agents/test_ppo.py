@@ -1,8 +1,11 @@
 """PPO's updates against the paper's formulas, written out the slow way, and what it learns."""
 
 import copy
+import itertools
 import logging
 import math
+import multiprocessing
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -15,6 +18,7 @@ from asyncrl import presets
 from asyncrl.agents import PPO
 from asyncrl.episodes import Steps
 from asyncrl.experiments import train_agent_with_evaluation
+from asyncrl.memory.board import Board
 from asyncrl.nn import Branched, RecurrentSequential
 from asyncrl.optimizers import SharedAdam, SharedRMSpropEpsInsideSqrt
 from asyncrl.policies import GaussianHeadWithDiagonalCovariance
@@ -220,15 +224,46 @@ def test_it_learns_with_memory_masks_and_hybrid_actions_together(tmp_path):
 def test_the_batch_does_not_grow_with_workers_or_envs(tmp_path, workers, envs):
     def run(name):
         set_random_seed(0)
-        agent = make_ppo(update_interval=64, minibatch_size=64, epochs=1)
+        agent = make_ppo(update_interval=64, minibatch_size=1000, epochs=4)
         counts = {"processes": workers, "envs_per_worker": envs, "synchronous": True}
         train(tmp_path / name, agent=agent, steps=640, random_seeds=range(workers), **counts)
-        # One minibatch holds a whole share, so the updates count the shares.
-        assert agent.optimizer.state_dict()["state"][0]["step"] == 10 * workers
+        # One minibatch holds a whole batch, so the updates count the batches.
+        assert agent.optimizer.state_dict()["state"][0]["step"] == 10 * 4
         return weights(agent)
 
     first = run("first")
     assert envs == 1 or workers == 1 or torch.equal(run("again"), first)
+
+
+@pytest.mark.parametrize(("age", "is_used"), [(16, True), (17, False)])
+def test_a_worker_learns_from_anothers_share_until_that_is_old(age, is_used):
+    first, second = (make_ppo(update_interval=8, epochs=2) for _ in range(2))
+    first.prepare_for_workers()
+    second._board = first._board  # As in one run, but with weights of its own.
+    before = second.model[0].weight.detach().clone()
+    for index, agent in enumerate([first, second]):
+        agent.process_idx, agent.worker_count, agent.run_step = index, 2, 100 + index * age
+        play(agent, 4, np.eye(2, dtype=np.float32)[index])
+    # An input's weights move only by steps in which it is not 0.
+    assert (second.model[0].weight != before).any(0).tolist() == [is_used, True]
+
+
+def test_a_board_gives_only_whole_payloads():
+    board, payloads = Board(), [bytes([i]) * 100_000 * i for i in (1, 2, 3)]
+
+    def post_for_ever():
+        for payload in itertools.cycle(payloads):
+            board.post(1, payload)
+            time.sleep(0.0001)
+
+    (writer := multiprocessing.get_context("fork").Process(target=post_for_ever)).start()
+    try:
+        found = set(itertools.islice(filter(None, iter(lambda: board.read(1), 0)), 2000))
+    finally:
+        writer.kill()
+        writer.join()
+    assert found <= set(payloads)
+    assert board.read(0) is board.read(2) is copy.deepcopy(board).read(1) is None
 
 
 @pytest.mark.parametrize("source", ["reward", "observation"])
