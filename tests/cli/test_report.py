@@ -19,10 +19,14 @@ from toys import Cue, mlp, train
 
 from asyncrl import Learner
 from asyncrl.study import report
+from asyncrl.study.folder import Ledger
+from asyncrl.study.plan import Combination
 from asyncrl.study.reporting import scoring
 from asyncrl.study.reporting.figures import draw
 from asyncrl.study.reporting.groups import group_runs
 from asyncrl.study.reporting.runs import find_runs
+from asyncrl.study.trials import Trial
+from asyncrl.study.tuning import RECHECK
 from asyncrl.utils.seeds import last_seed, set_random_seed
 
 QUICK = "--mode in-process --eval-episodes 1 --eval-interval 50"
@@ -139,6 +143,24 @@ def test_a_studys_failed_and_unstarted_runs_stay_in_their_rows(cli):
     assert rows == [("a3c lr=0.1", 1, 1, 1), ("a3c lr=0.2", 0, 0, 3)]
     assert re.search("Failed: .*seed1. It broke.", found.text())
     assert found.results[0]["steps_to_target"] == math.inf
+
+
+def test_runs_that_chose_a_winner_are_not_pooled_with_others(cli):
+    Trial(1, {}, {}).write(Path("t/trials"))
+    fake_run("t/trials/trial1/E", 1_000_001, 99)
+    assert columns(report("t").results, "mean") == [(99,)]
+    ledger = Ledger(Path("t", RECHECK))
+    finalist = Combination("trial1", "trial1", [], {"algorithm": "a3c", "env": "E"})
+    fake_run(*ledger.add(finalist, [1000]), 1000, 5)
+    ledger.write()
+    assert columns(report("t").results, "variant", "mean") == [("trial1", 5)]
+    assert "shown by its recheck" in report("t").text()
+    fake_run("later", 0, 1)
+    assert columns(report(["t", "t/trials", "later"]).results, "variant", "mean") == [
+        ("a3c tune=recheck", 5),
+        ("a3c tune=trials", 99),
+        ("a3c", 1),
+    ]
 
 
 def test_seeds_that_miss_the_target_count_in_its_median(cli):

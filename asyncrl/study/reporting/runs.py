@@ -18,7 +18,7 @@ from asyncrl.learner.saved_runs import config_of_save
 from asyncrl.learner.stored_settings import gathered
 from asyncrl.storage.folders import PathLike
 from asyncrl.storage.saved_agent import MANIFEST, read_manifest
-from asyncrl.study.folder import PlannedRun, planned_runs
+from asyncrl.study.folder import STUDY_FILE, PlannedRun, planned_runs
 from asyncrl.study.reporting.logs import read_curve
 from asyncrl.study.reporting.scoring import is_finished, last_save, seed_of
 
@@ -29,6 +29,7 @@ _STOPS = {"max_seconds", "max_episodes", "max_updates", "stop_at", "patience", "
 _BESIDE_THE_POINT = {"seed", "outdir", "env_path", "code_paths", "hidden_env_args", "python_only"}
 _BESIDE_THE_POINT |= RUNNING.keys() - _CHANGE_LEARNING - _STOPS
 _PARTS_OF_A_RUN = {"members", "replay"}
+_TRIALS, RECHECK = "trials", "recheck"  # The parts of a search.
 Settings = dict[str, str]
 
 
@@ -98,9 +99,23 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Run]:
     if SCORES in names and MANIFEST not in names:
         yield Run(folder)
         names = [name for name in names if name not in _PARTS_OF_A_RUN]
+    if (folder / RECHECK / STUDY_FILE).exists() and _is_a_search(folder):
+        names.remove(_TRIALS)  # The finalists were picked by their luck there.
     for name in names:
         if not name.startswith("."):
             yield from _walk(folder / name, seen)
+
+
+def _is_a_search(folder: Path) -> bool:
+    return any((folder / _TRIALS).glob("*/trial.json"))
+
+
+def _part_of_a_search(run: Run) -> Settings:
+    """Runs that chose a winner must not be pooled with those that measure it."""
+    for part in run.folder.resolve().parents[1:3]:
+        if part.name == (RECHECK if run.plan else _TRIALS) and _is_a_search(part.parent):
+            return {"tune": part.name}
+    return {}
 
 
 def _read(run: Run) -> None:
@@ -129,7 +144,7 @@ def _read(run: Run) -> None:
     if not run.plan and ("env" not in config or config.get("python_only")):
         config["folder"] = folder.absolute().parent  # Only that tells a program's objects apart.
     arguments = {f"env.{name}": x for name, x in config.pop("env_args", {}).items()}
-    run.stated = _as_text(config.pop("agent") | config | arguments)
+    run.stated = _as_text(config.pop("agent") | config | arguments) | _part_of_a_search(run)
     if save:
         run.settings = _as_text(_hyperparameters(manifest)) | run.stated
     if save and "env" not in config:  # Other spaces show that it is another env.

@@ -19,7 +19,7 @@ from asyncrl.storage.folders import PathLike
 from asyncrl.study.reporting import atari, statistics
 from asyncrl.study.reporting.groups import Group, differing_between_envs, group_runs, split
 from asyncrl.study.reporting.logs import read_curve
-from asyncrl.study.reporting.runs import FAILED, FINISHED, STATES, Run, find_runs, quietly
+from asyncrl.study.reporting.runs import FAILED, FINISHED, RECHECK, STATES, Run, find_runs, quietly
 from asyncrl.study.reporting.scoring import score_run, stored_score
 from asyncrl.study.reporting.tables import Report, Row
 from asyncrl.trust import UntrustedError
@@ -82,6 +82,11 @@ def report(
     for name, same in split(groups, lambda x: x.variant).items():
         if name in whole and (names := differing_between_envs(same)):
             notes.append(f"The settings of {name} differ between envs: {', '.join(names)}.")
+    if any(run.stated.get("tune") == RECHECK for run in runs):
+        notes.append(
+            "A search is shown by its recheck; name its folder trials to see those. These seeds "
+            "chose the winner, so cite a study of its config on others."
+        )
     listed = [_describe(run, group) for group in groups for run in group.runs]
     return Report(results, aggregates, _comparisons(scores), scales, listed, notes, groups)
 
