@@ -1,14 +1,10 @@
 """Episodes and whole games: one env's place in them, and the `info` keys that tell them apart."""
 
-import copy
-import dataclasses
 import logging
-import operator
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
@@ -16,6 +12,7 @@ from numpy.typing import NDArray
 from asyncrl import hybrid, masks, normalized
 from asyncrl.errors import MisfitError
 from asyncrl.observations import observation_reader, space_seen_by
+from asyncrl.own_rewards import Tally, tally_within
 from asyncrl.vector_envs import as_single
 
 _logger = logging.getLogger(__name__)
@@ -70,21 +67,6 @@ def env_attribute(env: Any, name: str) -> Any:
         return getattr(env, name, None)
 
 
-def wrappers_of(env: Any) -> list[Any]:
-    """Outermost first."""
-    layers = []
-    while isinstance(env, gym.Wrapper):
-        layers.append(env)
-        env = env.env
-    return layers
-
-
-def changes_reward(wrapper: Any) -> bool:
-    """Any other wrapper counts as part of the env, since its reward may be the task itself."""
-    kinds = gym.RewardWrapper, gym.wrappers.NormalizeReward
-    return isinstance(wrapper, kinds) or getattr(wrapper.__class__, "changes_reward", False)
-
-
 def seed_unless_seeded(env: Any, seed: int) -> int | None:
     """The seed for an env's first reset: None if its user has already given it one."""
     # Gymnasium records the seed it was given, or 128 random bits if it was given none.
@@ -130,60 +112,6 @@ def _hybrid_converter(space: Any) -> Callable[[Any], Any]:
     return convert
 
 
-@dataclasses.dataclass(slots=True)
-class _Tally:
-    score: float = 0.0
-    is_valid: bool = False  # Some wrappers go round `step`, or make a number of a vector.
-
-
-class _Tap:
-    """Passes for an env inside a wrapper, and sums its rewards before that one changes them.
-
-    The env itself is untouched, so whoever steps it or a copy to look ahead adds nothing.
-    """
-
-    def __init__(self, env: Any) -> None:
-        vars(self).update(_tapped=env, _tap_tally=_Tally())
-
-    def step(self, *args: Any, **options: Any) -> Any:
-        result, tally = self._tapped.step(*args, **options), self._tap_tally
-        try:
-            tally.score += float(result[1])
-            tally.is_valid = True
-        except (TypeError, ValueError):
-            tally.is_valid = False
-        return result
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # For `isinstance`.
-        return self._tapped.__class__
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._tapped, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._tapped, name, value)
-
-    def __repr__(self) -> str:
-        return str(self._tapped)
-
-    def __copy__(self) -> Any:
-        return copy.copy(self._tapped)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return operator.getitem, ([self._tapped], 0)  # Pickles and deep copies have no tap.
-
-
-def _tally_within(env: Any) -> _Tally | None:
-    """Of the rewards under the first wrapper that changes them. None if there is none."""
-    for layer in reversed(wrappers_of(env)):
-        if changes_reward(layer):
-            if not isinstance(layer.env, _Tap):
-                layer.env = _Tap(layer.env)
-            return layer.env._tap_tally
-    return None
-
-
 def _is_from_unpacking_a_step(error: Exception) -> bool:
     """Here, or in a library's wrapper, which may well meet the env's result first."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
@@ -220,7 +148,7 @@ class Player:
         self.needs_reset = True
         self._episode_steps = self._game_steps = 0
         self._score = 0.0
-        self._tally: _Tally | None = None
+        self._tally: Tally | None = None
 
     def reset(self, seed: int | None = None) -> None:
         try:
@@ -233,7 +161,7 @@ class Player:
             raise MisfitError(_OLD_RESET)
         if not game_goes_on(self.info):
             self._game_steps, self._score = 0, 0.0
-            self._tally = None if "game_score" in start[1] else _tally_within(self.env)
+            self._tally = None if "game_score" in start[1] else tally_within(self.env)
             if self._tally:
                 self._tally.score = 0.0
         obs, self.info = start

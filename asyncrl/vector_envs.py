@@ -11,9 +11,13 @@ from gymnasium.wrappers import vector as vector_wrappers
 
 from asyncrl import masks
 from asyncrl.errors import MisfitError
+from asyncrl.own_rewards import tally_within
+from asyncrl.trees import copied, leaves, rows_of
 
 Info = dict[str, Any]
 _CHANGE_REWARDS = gym.vector.VectorRewardWrapper, vector_wrappers.NormalizeReward
+_SPACES = "single_observation_space", "single_action_space", "observation_space", "action_space"
+_GIVE_MASKS = "action_masks", "legal_actions"
 
 
 def as_single(env: Any) -> Any:
@@ -38,30 +42,37 @@ def info_of(infos: Mapping[str, Any], env: int) -> Info:
     return {
         key: info_of(value, env) if isinstance(value, Mapping) else value[env]
         for key, value in infos.items()
-        if key[:1] != "_" and _is_for(infos, key, env)
+        if str(key)[:1] != "_" and _is_for(infos, key, env)
     }
 
 
 def _is_for(infos: Mapping[str, Any], key: str, env: int) -> bool:
     if f"_{key}" in infos:
         return bool(infos[f"_{key}"][env])
-    return isinstance(value := infos[key], Mapping | list) or bool(getattr(value, "shape", ()))
+    value = infos[key]  # It may be about the whole simulator.
+    has_rows = isinstance(value, list) or bool(getattr(value, "shape", ()))
+    return env < len(value) if has_rows else isinstance(value, Mapping)
 
 
 class Vector:
     """Steps a vector env, and finds what its wrappers and its autoreset would hide.
 
     Attributes:
-        paid: The last step's rewards, before any vector wrapper changed them.
-        masks: The envs' action masks now, unchecked. None if no method or info gives any.
+        paid: The last step's rewards, before any wrapper that it can see changed them.
+        masks: Each env's action mask now, unchecked. None if the envs give none.
     """
 
     masks: Any = None
 
     def __init__(self, env: Any) -> None:
         self.env, self._tap = env, None
-        if not isinstance(getattr(env, "single_action_space", None), gym.Space):
-            raise MisfitError(f"{env} has no single_action_space; set one from gymnasium.spaces.")
+        for name in (x for x in _SPACES if not isinstance(getattr(env, x, None), gym.Space)):
+            raise MisfitError(
+                f"{type(env).__name__} has no {name}. Give a vector env both single spaces, and "
+                "make the other two with gymnasium.vector.utils.batch_space."
+            )
+        self._envs = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
+        self._tallies = {i: x for i, x in enumerate(map(tally_within, self._envs)) if x}
         declared = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
         self.is_declared = declared is not None
         self.mode = AutoresetMode(declared or AutoresetMode.NEXT_STEP)
@@ -75,19 +86,28 @@ class Vector:
                 "The vector env has a NormalizeObservation, whose statistics would not be saved "
                 "with the weights. Leave it out, and build the agent with normalize=True."
             )
-        self._ask = next((x.action_masks for x in layers if hasattr(x, "action_masks")), None)
-        if self._ask is None and self._each_has("action_masks"):
-            self._ask = lambda: env.unwrapped.call("action_masks")
+        owners = [(name, x) for name in _GIVE_MASKS for x in layers if hasattr(x, name)]
+        owners += [(name, None) for name in _GIVE_MASKS if self._each_has(name)]
+        self._mask_name, self._mask_owner = owners[0] if owners else ("", None)
 
     def reset(self, seed: int | None = None, only: Any = None) -> tuple[Any, Info]:
         """`only` says for each env whether to reset it."""
         obs, infos = self.env.reset(
             seed=seed, options=None if only is None else {"reset_mask": only}
         )
-        self._read_masks(infos, only)
+        if not isinstance(infos, Mapping):
+            raise MisfitError(
+                f"The vector env's info is a {type(infos).__name__}; give a dict of arrays, and "
+                "leave out any DictInfoToList."
+            )
+        earlier, self.masks = self.masks, self._read_masks(obs, infos)
+        if only is not None and earlier is not None and self.masks is not None:
+            self.masks = [self.masks[env] if x else earlier[env] for env, x in enumerate(only)]
         return obs, infos
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
+        for tally in self._tallies.values():
+            tally.score = 0.0
         obs, *arrays, infos = self.env.step(actions)
         rewards, done, cut = map(np.array, arrays, (np.float64, bool, bool))
         if not rewards.shape == done.shape == cut.shape == (self.env.num_envs,):
@@ -95,8 +115,11 @@ class Vector:
                 f"The vector env's rewards and ends have the shapes {rewards.shape}, {done.shape} "
                 f"and {cut.shape}; give one number for each of its {self.env.num_envs} envs."
             )
-        self.paid = self._tap.rewards if self._tap else rewards
-        self._read_masks(infos)
+        self.paid = self._tap.rewards if self._tap else rewards.copy()
+        for env, tally in self._tallies.items():
+            self.paid[env] = tally.score if tally.is_valid else self.paid[env]
+        is_over = None if self.mode is AutoresetMode.SAME_STEP else done
+        self.masks = self._read_masks(obs, infos, is_over)
         return obs, rewards, done, cut, infos
 
     def last_of(self, infos: Info, env: int) -> tuple[Any, Info]:
@@ -115,15 +138,41 @@ class Vector:
         call = getattr(self.env.unwrapped, "call", None)
         return call is not None and all(call("has_wrapper_attr", name))
 
-    def _read_masks(self, infos: Info, only: Any = None) -> None:
-        earlier, envs = self.masks, range(self.env.num_envs)
-        if masks.KEY in infos:
-            given = {key: x for key, x in infos.items() if key in (masks.KEY, f"_{masks.KEY}")}
-            self.masks = [info_of(given, env).get(masks.KEY) for env in envs]
+    def _read_masks(self, obs: Any, infos: Info, is_over: Any = None) -> list[Any] | None:
+        given = {key: infos[key] for key in (masks.KEY, f"_{masks.KEY}") if key in infos}
+        if not given and (mask := masks.in_observation(obs)) is not None:
+            given = {masks.KEY: mask}
+        if not given and self._mask_name:
+            given = {masks.KEY: self._ask_for_masks(is_over)}
+        if given.get(masks.KEY) is None:
+            return None
+        count = self.env.num_envs
+        if any(not hasattr(x, "__len__") or len(x) != count for x in leaves(given)):
+            raise MisfitError(f"Give the vector env's action mask a row for each of {count} envs.")
+        given = copied(given)  # A reset may write over it.
+        if isinstance(given[masks.KEY], tuple):  # As a Tuple space is batched.
+            return [rows_of(given[masks.KEY], env) for env in range(count)]
+        return [info_of(given, env).get(masks.KEY) for env in range(count)]
+
+    def _ask_for_masks(self, is_over: Any) -> Any:
+        """A finished game may have no answer, so it is not asked where that can be helped."""
+        name, space = self._mask_name, self.env.single_action_space
+        if self._mask_owner is not None:
+            found = _answer(getattr(self._mask_owner, name))
+        elif self._envs:
+            found = [
+                None if is_over is not None and is_over[i] else _answer(x.get_wrapper_attr(name))
+                for i, x in enumerate(self._envs)
+            ]
         else:
-            self.masks = self._ask and self._ask()
-        if only is not None and earlier is not None and self.masks is not None:
-            self.masks = [(self.masks if only[env] else earlier)[env] for env in envs]
+            found = self.env.unwrapped.call(name)
+        if name == "legal_actions" and isinstance(space, gym.spaces.Discrete) and found is not None:
+            return [None if x is None else masks.from_legal_actions(x, space) for x in found]
+        return list(found) if isinstance(found, tuple) else found
+
+
+def _answer(attribute: Any) -> Any:
+    return attribute() if callable(attribute) else attribute
 
 
 class _Tap(VectorWrapper):
@@ -161,6 +210,8 @@ class _First(gym.Env[Any, Any]):
         obs, _, done, cut, infos = vector.step(as_batch(space, actions))
         is_hidden = (done[0] or cut[0]) and vector.mode is AutoresetMode.SAME_STEP
         obs, info = vector.last_of(infos, 0) if is_hidden else self._own(obs, infos)
+        if vector.mode is AutoresetMode.DISABLED and (ended := done | cut).any() and not ended[0]:
+            vector.reset(only=ended)
         return obs, float(vector.paid[0]), bool(done[0]), bool(cut[0]), info
 
     def render(self) -> Any:

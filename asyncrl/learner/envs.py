@@ -12,14 +12,15 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
+from asyncrl.checks import whole_number
 from asyncrl.config.options import did_you_mean
-from asyncrl.episodes import wrappers_of
 from asyncrl.errors import MisfitError
 from asyncrl.learner import env_ids
 from asyncrl.learner.env_copies import EnvTemplate
 from asyncrl.named import import_module_of, module_of
+from asyncrl.own_rewards import wrappers_of
 from asyncrl.typed import convert
 from asyncrl.vector_envs import as_single
 from asyncrl.wrappers import atari_wrappers
@@ -72,6 +73,9 @@ class EnvMaker:
                 setting = "max_episode_len" if self.max_episode_len else "this preset"
                 raise MisfitError(f"{setting} is for single envs, not {env}; leave it out.")
             return env
+        if type(env) is AsyncVectorEnv:  # Its processes hide the rewards under their wrappers.
+            env.close()
+            env = env.env_fns[0]()
         env = as_single(env)
         if not isinstance(env, gym.Env):
             raise MisfitError(f"{self._label} gave {env!r}; it must return a gymnasium.Env.")
@@ -126,6 +130,11 @@ class EnvMaker:
         return module.__name__, path.read_bytes()
 
     def _make(self, test: bool, frames: bool) -> Any:
+        if self.is_atari and "num_envs" in self.arguments:
+            raise MisfitError(
+                f"{self.name} takes no num_envs. Set envs_per_worker, or name a function that "
+                "returns ale_py's AtariVectorEnv."
+            )
         if self.is_atari:
             game = self._call(functools.partial(atari_wrappers.make_atari, self._env), {})
             return atari_wrappers.wrap_deepmind(game, episode_life=not test, clip_rewards=not test)
@@ -136,6 +145,10 @@ class EnvMaker:
         if factory is not None:
             return self._call(factory, {"test": test, **drawing})
         name, arguments = self._label.rpartition(":")[2], self.arguments | drawing
+        if "num_envs" in arguments:
+            arguments["num_envs"] = whole_number("num_envs", arguments["num_envs"])
+        elif given := [key for key in _OF_A_VECTOR if key in arguments]:
+            raise MisfitError(f"{given[0]} is for a vector env; give num_envs too.")
         try:
             if "num_envs" in arguments and not test:
                 return gym.make_vec(name, **arguments)

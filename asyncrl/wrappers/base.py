@@ -7,8 +7,8 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncrl.episodes import wrappers_of
 from asyncrl.errors import MisfitError
+from asyncrl.own_rewards import wrappers_of
 
 Env = gym.Env[Any, Any]
 Reset = tuple[Any, dict[str, Any]]

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from asyncrl.checks import real_number, require_function
-from asyncrl.episodes import wrappers_of
 from asyncrl.errors import MisfitError
+from asyncrl.own_rewards import wrappers_of
 from asyncrl.wrappers.base import Env, Reset, Step, Wrapper
 
 

@@ -6,8 +6,9 @@ import gymnasium as gym
 import numpy as np
 
 from asyncrl.checks import real_number, require_function
-from asyncrl.episodes import changes_reward, game_goes_on, wrappers_of
+from asyncrl.episodes import game_goes_on
 from asyncrl.errors import MisfitError
+from asyncrl.own_rewards import changes_reward, wrappers_of
 from asyncrl.wrappers.base import Env, Reset, Step, Wrapper
 
 _TRAINER_KEYS = ("action_mask", "game_score", "life_lost", "needs_reset")

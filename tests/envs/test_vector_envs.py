@@ -14,6 +14,7 @@ from asyncrl import Learner
 from asyncrl.experiments import eval_performance, train_agent_with_evaluation
 from asyncrl.experiments.workers.vector_player import VectorPlayer
 from asyncrl.presets import make_agent as default_agent
+from asyncrl.vector_envs import info_of
 
 modes = pytest.mark.parametrize("mode", AutoresetMode)
 
@@ -151,6 +152,79 @@ def test_the_envs_of_other_processes_are_asked_for_their_masks():
         env.close()
 
 
+class Board(gym.Env):
+    """One move is legal at a time. Its last step leaves the board, where nothing can be asked."""
+
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, length, says):
+        self.length, self.says = length, says
+        shown = {"action_mask": spaces.MultiBinary(3)} if says == "observation" else {}
+        self.observation_space = spaces.Dict(place=spaces.Discrete(length + 3), **shown)
+        if says == "action_masks":
+            self.action_masks = lambda: np.arange(3) == self.moves[self.t]
+        if says == "legal_actions":
+            self.legal_actions = lambda: [self.moves[self.t]]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.moves = 0, self.np_random.integers(3, size=self.length)
+        return self._show(), {}
+
+    def step(self, action):
+        assert action == self.moves[self.t]
+        self.t += 1
+        return self._show(), 10.0, self.t == self.length, False, {}
+
+    def _show(self):
+        mask = np.isin(range(3), self.moves[self.t : self.t + 1])
+        shown = {"action_mask": mask} if self.says == "observation" else {}
+        return {"place": self.t if self.t < self.length else 99, **shown}
+
+
+def boards(says, kind=SyncVectorEnv, **options):
+    def make(length):
+        env = Board(length, says)
+        env.observation_space = Board(4, says).observation_space
+        return gym.wrappers.ClipReward(env, 0, 1)
+
+    return kind([functools.partial(make, x) for x in (4, 2, 3)], **options)
+
+
+@modes
+@pytest.mark.parametrize("says", ["observation", "action_masks", "legal_actions"])
+def test_masks_ends_and_scores_are_read_as_a_single_envs(mode, says, tmp_path):
+    env, other = (gym.vector.VectorWrapper(boards(says, autoreset_mode=mode)) for _ in range(2))
+    agent = default_agent("a3c", env, t_max=4)
+    train_agent_with_evaluation(agent, env, 30, None, None, None, tmp_path)
+    assert {row["score"] for row in read_table(tmp_path / "episodes.csv")} == {20, 30, 40}
+    assert eval_performance(other, agent, None, 3)["mean"] == 40
+
+
+def test_a_learner_scores_the_own_rewards_of_other_processes():
+    learner = Learner("a3c", lambda: boards("observation", AsyncVectorEnv))
+    assert learner.evaluate(2)["mean"] == 40
+
+
+def test_an_info_may_be_about_the_whole_simulator():
+    infos = {"lives": np.arange(3), "size": np.ones(2), "names": ["a"], "fps": 30, 7: [4, 5, 6]}
+    assert info_of(infos, 2) == {"lives": 2, 7: 6}
+
+
+@pytest.mark.parametrize(
+    ("env", "arguments", "message"),
+    [
+        ("CartPole-v1", {"num_envs": 0}, "num_envs"),
+        ("CartPole-v1", {"vectorization_mode": "async"}, "give num_envs too"),
+        ("Pong", {"num_envs": 2}, "Set envs_per_worker"),
+        (gym.vector.VectorEnv, {}, "has no single_observation_space"),
+    ],
+)
+def test_a_vector_env_that_cannot_be_made_is_explained(env, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        Learner("a3c", env, env_args=arguments)
+
+
 def test_an_id_with_num_envs_trains_resumes_and_plays(tmp_path):
     settings = {"env_args": {"num_envs": 64}, "t_max": 8, "lr": 3e-3}
     learner = Learner("a3c", "CartPole-v1", outdir=tmp_path, **settings)
@@ -179,6 +253,7 @@ def undeclared(*_):
         ({"envs_per_worker": 2}, "envs_per_worker is 2, but .* set its num_envs"),
         ({"max_episode_len": 5}, "max_episode_len is 5, but"),
         ({"synchronous": True}, "synchronous is True, but"),
+        ({"make_env": lambda *_: vector_wrappers.DictInfoToList(SyncVectorEnv([Cue]))}, "a list"),
         ({"agent": Idle()}, "Idle must finish a step in one env"),
         ({"make_env": undeclared}, r"Say when it does, in its metadata\['autoreset_mode'\]"),
         (

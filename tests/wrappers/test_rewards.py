@@ -14,8 +14,8 @@ from corridor import Corridor
 from toys import Idle, Journal, make_agent, mlp, read_table, train
 
 from asyncrl import wrappers
-from asyncrl.episodes import wrappers_of
 from asyncrl.experiments import LinearInterpolationHook, eval_performance
+from asyncrl.own_rewards import wrappers_of
 from asyncrl.wrappers import PotentialShaping, ScaleReward
 
 

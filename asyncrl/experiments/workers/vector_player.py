@@ -1,5 +1,8 @@
 """Stepping a vector env on behalf of an agent, the same way in each autoreset mode."""
 
+import contextlib
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +16,7 @@ from asyncrl import hybrid, masks
 from asyncrl.episodes import Game, Steps, action_converter, game_goes_on, game_of
 from asyncrl.errors import MisfitError
 from asyncrl.observations import NUMERIC, fields, observation_reader, space_seen_by
-from asyncrl.trees import leaves, put_row, rows_of
+from asyncrl.trees import leaves, map_leaves, put_row, rows_of
 from asyncrl.vector_envs import Info, Vector, as_batch, info_of
 
 
@@ -63,14 +66,19 @@ class VectorPlayer:
         obs, rewards, done, cut, self._infos_after = vector.step(self._into_space(self._actions))
         infos, ended, self._last_infos = self._infos_after, done | cut, {}
         self._masks_after = vector.masks
-        steps = Steps(envs, rows_of(self._read(obs), envs), rewards[envs], done[envs], cut[envs])
+        try:
+            obs = self._read(obs)
+        except MisfitError:
+            obs = self._read(self._without_last(obs, done[envs]))
+        steps = Steps(envs, rows_of(obs, envs), rewards[envs], done[envs], cut[envs])
         self._scores[envs] += vector.paid[envs]
         self._lengths[envs] += 1
         rows = np.flatnonzero(ended[envs]).tolist()
         if vector.mode is AutoresetMode.SAME_STEP:
             for row in rows:
                 last, self._last_infos[row] = vector.last_of(infos, row)
-                put_row(steps.observations, row, self._read_one(last))
+                with contextlib.suppress(*[MisfitError] if done[row] else []):
+                    put_row(steps.observations, row, self._read_one(last))
         games = {row: game for row in rows if (game := self._end_game(steps, row))}
         self.began = np.flatnonzero(ended)
         if vector.mode is AutoresetMode.NEXT_STEP:
@@ -100,6 +108,17 @@ class VectorPlayer:
         ):
             mask = steps.observations[masks.KEY][row]
         return info if mask is None else info | {masks.KEY: self._checked(mask)}
+
+    def _without_last(self, obs: Any, done: Any) -> Any:
+        """After a true end nothing is valued, so the observation before stands in."""
+        obs = map_leaves(np.array, obs)
+        for path, _ in fields(self.observation_space):
+            with contextlib.suppress(LookupError, ValueError):  # Then the reader names the fault.
+                new, old = (
+                    functools.reduce(operator.getitem, path, x) for x in (obs, self.observations)
+                )
+                new[self.envs[done]] = old[done]
+        return obs
 
     def _end_game(self, steps: Steps, row: int) -> tuple[Game, Info] | None:
         env, info = steps.envs.item(row), self.info_after(steps, row)
@@ -134,9 +153,7 @@ class VectorPlayer:
 
     def _await(self, envs: NDArray[np.int64], obs: Any, infos: Info) -> None:
         self.envs, self.observations, self._infos = envs, rows_of(self._read(obs), envs), infos
-        given = self._vector.masks
-        given = masks.in_observation(obs) if given is None else given
-        self.legal = None
+        given, self.legal = self._vector.masks, None
         if given is not None and self._reads_masks:
             each = ({masks.KEY: self._checked(given[env])} for env in envs)
             self.legal = masks.stacked([masks.legal_now(info) for info in each])
