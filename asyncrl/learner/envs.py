@@ -27,7 +27,7 @@ from asyncrl.wrappers import atari_wrappers
 from asyncrl.wrappers.base import require_frames
 
 _LONGEST_EPISODE = 10_000  # A greedy agent can play for ever.
-_OF_A_VECTOR = ("num_envs", "vectorization_mode", "vector_kwargs")
+OF_A_VECTOR = ("num_envs", "vectorization_mode", "vector_kwargs")
 
 
 class EnvMaker:
@@ -147,12 +147,12 @@ class EnvMaker:
         name, arguments = self._label.rpartition(":")[2], self.arguments | drawing
         if "num_envs" in arguments:
             arguments["num_envs"] = whole_number("num_envs", arguments["num_envs"])
-        elif given := [key for key in _OF_A_VECTOR if key in arguments]:
+        elif given := [key for key in OF_A_VECTOR if key in arguments]:
             raise MisfitError(f"{given[0]} is for a vector env; give num_envs too.")
         try:
             if "num_envs" in arguments and not test:
                 return gym.make_vec(name, **arguments)
-            return gym.make(name, **{k: x for k, x in arguments.items() if k not in _OF_A_VECTOR})
+            return gym.make(name, **{k: x for k, x in arguments.items() if k not in OF_A_VECTOR})
         except TypeError as error:
             if "unexpected keyword argument" not in str(error):
                 raise

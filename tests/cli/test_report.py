@@ -145,6 +145,24 @@ def test_a_studys_failed_and_unstarted_runs_stay_in_their_rows(cli):
     assert found.results[0]["steps_to_target"] == math.inf
 
 
+@pytest.mark.parametrize(
+    ("key", "values", "wanted"),
+    [
+        ("env_args.map", ["a b", "b"], [("E map=a b", "a3c"), ("E map=b", "a3c")]),
+        ("max_episode_len", [5, 50], [(f"E max_episode_len={x}", "a3c") for x in (5, 50)]),
+        ("env_args.num_envs", [2, 4], [("E", f"a3c env_args.num_envs={x}") for x in (2, 4)]),
+    ],
+)
+def test_a_varied_setting_names_either_the_env_or_the_variant(cli, key, values, wanted):
+    ledger = Ledger(Path("s"))
+    for x in values:
+        settings = {"algorithm": "a3c", "env": "E", key: x}
+        ledger.add(Combination("", f"a3c {key}={x}", [key], settings), [0])
+    ledger.write()
+    assert columns(report("s").results, "env", "variant") == wanted
+    assert "no run's credential" in cli("report s --env-arg map=c", fails=True)
+
+
 def test_runs_that_chose_a_winner_are_not_pooled_with_others(cli):
     Trial(1, {}, {}).write(Path("t/trials"))
     fake_run("t/trials/trial1/E", 1_000_001, 99)

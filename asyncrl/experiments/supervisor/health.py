@@ -103,7 +103,8 @@ class Health:
         if has_collapsed:
             return (
                 f"The policy's entropy has collapsed to {entropy:.2g}, and it plays no better than "
-                "at first. Lower the learning rate, or raise the entropy bonus, beta."
+                "at first. Lower the learning rate, or raise the entropy bonus: beta, or PPO's "
+                "entropy_coef."
             )
         has_had_time = step >= _STEPS_TO_EXPLAIN and self._reports_of_values >= _REPORTS_TO_EXPLAIN
         if has_had_time and means.get("explained_variance", math.inf) < _LEAST_EXPLAINED:

@@ -5,7 +5,9 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from asyncrl.study.reporting.runs import FINISHED, REPEATED, Run, Settings
+from asyncrl.study.folder import PlannedRun
+from asyncrl.study.plan import describe, flat
+from asyncrl.study.reporting.runs import FINISHED, REPEATED, Run, Settings, name_of_setting
 
 _OF_THE_ENV = ("env", "max_episode_len")
 _Item = TypeVar("_Item")
@@ -48,8 +50,7 @@ def group_runs(runs: list[Run]) -> list[Group]:
     if len({run.plan and run.folder.parents[2] for run in runs}) == 1:
         for group in groups:
             if plan := group.runs[0].plan:  # One study's own labels, which may be its user's.
-                words = [x for x in plan.variant.split(" ") if x not in group.env.split(" ")[1:]]
-                group.variant = " ".join(words)
+                group.variant = _without_the_env(plan)
     for alike in split(groups, lambda x: (x.env, x.variant)).values():
         for group in alike:
             group.variant = _label(group.variant, group.settings, differing(alike))
@@ -82,6 +83,15 @@ def differing_between_envs(groups: list[Group]) -> list[str]:
 
 def _is_of_the_env(name: str) -> bool:
     return name.partition(".")[0] in _OF_THE_ENV
+
+
+def _without_the_env(plan: PlannedRun) -> str:
+    """The env's label has those settings, so the variant has one name on all envs."""
+    label = f"{plan.variant} "
+    for key, value in flat(plan.config).items():
+        if _is_of_the_env(name_of_setting(key)):
+            label = label.replace(f" {describe(key, value)} ", " ", 1)
+    return label[:-1]
 
 
 def _kin(run: Run) -> list[Any]:

@@ -14,6 +14,7 @@ from asyncrl.config.options import RUNNING
 from asyncrl.config.toml_file import RUN_FILE, read_config
 from asyncrl.credentials import hide
 from asyncrl.experiments.store.checkpoints import SCORES
+from asyncrl.learner.envs import OF_A_VECTOR
 from asyncrl.learner.saved_runs import config_of_save
 from asyncrl.learner.stored_settings import gathered
 from asyncrl.storage.folders import PathLike
@@ -42,6 +43,7 @@ class Run:
         settings: Those, and the defaults that it trained with. Empty if it has no save.
         plan: What a study has planned for it.
         problem: Why it has no score.
+        credentials: The env's arguments that it did not store.
     """
 
     folder: Path
@@ -53,6 +55,7 @@ class Run:
     plan: PlannedRun | None = None
     score: float = math.nan
     problem: str = ""
+    credentials: list[str] = dataclasses.field(default_factory=list)
 
 
 def find_runs(paths: Iterable[PathLike]) -> list[Run]:
@@ -82,6 +85,12 @@ def quietly() -> Iterator[None]:
         restore.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
         yield
+
+
+def name_of_setting(key: str) -> str:
+    """How many envs train at once is a matter of the variant, since one is scored."""
+    name = key.removeprefix("env_args.")
+    return key if name == key or name in OF_A_VECTOR else f"env.{name}"
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Run]:
@@ -143,7 +152,8 @@ def _read(run: Run) -> None:
     config = gathered(config)
     if not run.plan and ("env" not in config or config.get("python_only")):
         config["folder"] = folder.absolute().parent  # Only that tells a program's objects apart.
-    arguments = {f"env.{name}": x for name, x in config.pop("env_args", {}).items()}
+    arguments = {name_of_setting(f"env_args.{k}"): x for k, x in config.pop("env_args", {}).items()}
+    run.credentials = list(config.get("hidden_env_args", ()))
     run.stated = _as_text(config.pop("agent") | config | arguments) | _part_of_a_search(run)
     if save:
         run.settings = _as_text(_hyperparameters(manifest)) | run.stated

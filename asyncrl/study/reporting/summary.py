@@ -62,6 +62,11 @@ def report(
         raise ValueError(f"env is {env!r}, but each run names another of its own; leave it out.")
     if model is not None and not any(_takes_a_model(x, model) for x in groups):
         raise ValueError(f"model is {model!r}, but no run lacks its own; leave it out.")
+    for name in {*(env_args or ())} - {x for run in runs for x in run.credentials}:
+        raise ValueError(
+            f"env_args has {name}, which is no run's credential. Leave it out, since a run is "
+            "scored with the arguments that it trained with."
+        )
     _score([run for run in runs if run.state == FINISHED], episodes, env, env_args or {}, model)
 
     results = [_result(x, targets.get(x.env, _threshold(x))) for x in groups]
