@@ -84,6 +84,7 @@ class PPO(BatchAgent):
     _starts: dict[int, Any]  # Each sequence's first step in the rollout, with the memory there.
     _share: list[_Steps]
     _collected: int  # The steps in it.
+    _owed: float  # A fraction of an update, which waits for the next share.
     _board: Board | None = None  # Has each worker's latest share.
     _first_step, _has_learned = 0, False  # In this run.
 
@@ -240,7 +241,7 @@ class PPO(BatchAgent):
         actions, targets = concatenated([(x.actions, x.targets) for x in batch])
         legal = joined([x.legal for x in batch], [len(x.actions) for x in batch])
         count = math.ceil(len(actions) / self._minibatch_size)
-        for rows in _minibatches(len(actions), count, epochs):
+        for rows in self._minibatches(len(actions), count, epochs):
             mask = None if legal is None else legal[rows]
             if is_listed:
                 network.begin()
@@ -257,7 +258,7 @@ class PPO(BatchAgent):
         """The same, where a minibatch is made of whole sequences."""
         network = self._networks.main
         count = min(nearest_count(_length(batch) / self._minibatch_size), len(batch))
-        for chosen in _minibatches(len(batch), count, epochs):
+        for chosen in self._minibatches(len(batch), count, epochs):
             sequences = [batch[i] for i in chosen]
             weight = 1 / _length(sequences)
             for x in sequences:
@@ -269,6 +270,13 @@ class PPO(BatchAgent):
                 if not self._update(loss, accumulate=x is not sequences[-1]):
                     break
             yield
+
+    def _minibatches(self, items: int, count: int, epochs: float) -> Iterator[NDArray[np.int64]]:
+        """The indices of each. An epoch has `count` of them, and the last may end early."""
+        due = epochs * count + self._owed
+        self._owed = due - round(due)
+        shuffles = (np.array_split(np.random.permutation(items), count) for _ in itertools.count())
+        return itertools.islice(itertools.chain.from_iterable(shuffles), round(due))
 
     def _record(self, statistics: LossStatistics, steps: int, averages: Collection[str]) -> None:
         """All minibatches count. A sample would be the first, where nothing has moved yet."""
@@ -319,7 +327,7 @@ class PPO(BatchAgent):
 
     def forget_rollout(self) -> None:
         super().forget_rollout()
-        self._share, self._collected = [], 0
+        self._share, self._collected, self._owed = [], 0, 0.0
 
     def prepare_for_workers(self, share: bool = True, synchronous: bool = False) -> str | None:
         self._board = Board() if share else None
@@ -346,9 +354,3 @@ class PPO(BatchAgent):
 
 def _length(steps: list[_Steps]) -> int:
     return sum(len(x.actions) for x in steps)
-
-
-def _minibatches(items: int, count: int, epochs: float) -> Iterator[NDArray[np.int64]]:
-    """The indices of each. An epoch has `count` of them, and the last may end early."""
-    shuffles = (np.array_split(np.random.permutation(items), count) for _ in itertools.count())
-    return itertools.islice(itertools.chain.from_iterable(shuffles), nearest_count(epochs * count))

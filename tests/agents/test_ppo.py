@@ -224,11 +224,11 @@ def test_it_learns_with_memory_masks_and_hybrid_actions_together(tmp_path):
 def test_the_batch_does_not_grow_with_workers_or_envs(tmp_path, workers, envs):
     def run(name):
         set_random_seed(0)
-        agent = make_ppo(update_interval=64, minibatch_size=1000, epochs=4)
+        agent = make_ppo(update_interval=64, minibatch_size=1000, epochs=3)
         counts = {"processes": workers, "envs_per_worker": envs, "synchronous": True}
         train(tmp_path / name, agent=agent, steps=640, random_seeds=range(workers), **counts)
         # One minibatch holds a whole batch, so the updates count the batches.
-        assert agent.optimizer.state_dict()["state"][0]["step"] == 10 * 4
+        assert agent.optimizer.state_dict()["state"][0]["step"] == 10 * 3
         return weights(agent)
 
     first = run("first")
