@@ -18,11 +18,10 @@ from asyncrl.replay_buffers import EpisodicReplayBuffer
 
 ALGORITHMS = [name for name in presets.ALGORITHMS if name not in ("dqn", "impala")]  # Tested apart.
 Q_AGENTS = [name for name in ALGORITHMS if name not in ("a3c", "acer", "ppo")]
-PPO = {"update_interval": 40, "epochs": 2}
 
 
 def quick_agent(algorithm, env, **options):
-    own = {"acer": {"replay_start_size": 50}, "a3c": {}, "ppo": PPO}.get(
+    own = {"acer": {"replay_start_size": 50}, "a3c": {}}.get(
         algorithm, {"target_update_interval": 50, "final_exploration_steps": 1000}
     )
     return make_agent(
@@ -38,7 +37,7 @@ def best_score(outdir, algorithm, make_env, target, steps, synchronous=True, **o
     return max(row["mean"] for row in read_table(outdir / "scores.txt"))
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS[1:])
+@pytest.mark.parametrize("algorithm", ["acer", *Q_AGENTS])  # A3C and PPO have oracles for it.
 def test_a_time_limit_bootstraps(tmp_path, algorithm, backend):
     """Were the limit a true end, the value would settle near 2.6."""
     agent = quick_agent(algorithm, OneState(), gamma=0.9, t_max=8, backend=backend)
