@@ -47,13 +47,14 @@ class A3C(BatchAgent):
         gae_lambda: 1 gives the paper's n-step returns; less trades variance for bias.
         batch_envs: Act for all of a worker's envs in one call, and update once from `t_max` steps
             of each. A vector env is played so in any case.
+        scale_rewards: Divide rewards by the running spread of the returns, `reward_unit`.
         backend: "compiled", "torch", or "auto" to compile whatever the kernels can run.
     """
 
     hyperparameters = (
         *("t_max", "gamma", "gae_lambda", "beta", "pi_loss_coef", "v_loss_coef", "max_grad_norm"),
         *("keep_loss_scale_same", "normalize_grad_by_t_max", "act_deterministically"),
-        "batch_envs",
+        *("batch_envs", "scale_rewards"),
     )
     _loss_class = ActorCriticLoss
 
@@ -78,6 +79,7 @@ class A3C(BatchAgent):
         batch_states: Callable[..., Any] = batch_states,
         gae_lambda: float = 1.0,
         batch_envs: bool = False,
+        scale_rewards: bool = False,
         backend: Literal["auto", "torch", "compiled"] = "auto",
     ) -> None:
         self.gae_lambda = real_number("gae_lambda", gae_lambda, 0, 1)
@@ -89,6 +91,7 @@ class A3C(BatchAgent):
         self.act_deterministically = act_deterministically
         self.average_entropy_decay = real_number("average_entropy_decay", average_entropy_decay)
         self.average_value_decay = real_number("average_value_decay", average_value_decay)
+        self.scale_rewards = scale_rewards
         super().__init__(
             model, optimizer, t_max, gamma, phi, max_grad_norm, recurrent, batch_states, backend
         )
@@ -109,6 +112,8 @@ class A3C(BatchAgent):
     def _learn_batch(self, rollout: BatchRollout) -> bool:
         """The same loss, as a mean over the envs."""
         advantages = rollout.advantages(self.gamma, self.gae_lambda)
+        if self.sampled_statistics.is_wanted and (spread := (advantages + rollout.values).var()):
+            self.sampled_statistics.note("explained_variance", 1 - advantages.var() / spread)
         scale, weights = self._weights(rollout.length, self.env_count)
         formula = self._own_loss and rollout.by_episode(self._own_loss)
         loss = ActorCriticLoss(rollout.actions, advantages, weights, formula=formula)

@@ -32,7 +32,7 @@ class ACER(ActorCriticAgent):
     Args:
         model: Ends in `ACERDiscreteActionHead` or `ACERContinuousActionHead`.
         optimizer, t_max, gamma, beta, phi, act_deterministically, max_grad_norm, recurrent,
-            backend: As for `A3C`.
+            scale_rewards, backend: As for `A3C`.
         replay_buffer: Each worker fills a copy of its own. None: no replay.
         pi_loss_coef, Q_loss_coef: The weights of the policy and value losses.
         use_trust_region: Limit each step's move away from the average policy.
@@ -53,12 +53,13 @@ class ACER(ActorCriticAgent):
         *("use_trust_region", "trust_region_alpha", "trust_region_delta", "truncation_threshold"),
         *("disable_online_update", "n_times_replay", "replay_start_size", "use_Q_opc"),
         *("normalize_loss_by_steps", "act_deterministically"),
+        "scale_rewards",
     )
     model_copies = ("shared_average_model",)
     can_act_remotely = True
     _averages: ClassVar = {**ActorCriticAgent._averages, "average_kl": "kl"}
     _loss_class = AcerLoss
-    _keeps_observations = True
+    _keeps_observations = _stores_rollouts = True
     _usual_outputs = 3
     _of_one_env = (*ActorCriticAgent._of_one_env, "_behaviour")
     _behaviour: list[Any]  # The policy's parameters at each step of the rollout.
@@ -90,6 +91,7 @@ class ACER(ActorCriticAgent):
         average_value_decay: float = 0.999,
         average_kl_decay: float = 0.999,
         *,
+        scale_rewards: bool = False,
         backend: Literal["auto", "torch", "compiled"] = "auto",
     ) -> None:
         if truncation_threshold is not None:
@@ -110,6 +112,7 @@ class ACER(ActorCriticAgent):
         self.average_kl_decay = real_number("average_kl_decay", average_kl_decay)
         self.replay_buffer, self.shared_average_model = replay_buffer, copy_of(model)
         self._check_replay()
+        self.scale_rewards = scale_rewards
         super().__init__(
             model, optimizer, t_max, gamma, phi, max_grad_norm, recurrent, batch_states, backend
         )
@@ -171,6 +174,8 @@ class ACER(ActorCriticAgent):
 
     def _learn_window(self, window: Window, is_new: bool = False) -> None:
         network, average, outputs = self._networks.main, self._networks.follower, None
+        if (unit := self.reward_unit) != 1:
+            window = window._replace(rewards=[reward / unit for reward in window.rewards])
         network.unroll(window.valued_observations, window.legal)
         if self.use_trust_region:
             average.unroll(window.valued_observations, window.legal)

@@ -278,12 +278,7 @@ class Agent(ActorLearner, abc.ABC):
         raise NotImplementedError
 
     def can_switch_envs(self, has_learner: bool) -> bool:
-        return bool(self._of_one_env) and not self._has_own_steps()
-
-    def _has_own_steps(self) -> bool:
-        """Whether a user has replaced `act` or `observe`, which may then keep anything."""
-        modules = (getattr(x, "__module__", "") for x in (self.act, self.observe))
-        return not all(module.startswith("asyncrl.") for module in modules)
+        return bool(self._of_one_env) and not has_own_steps(self)
 
     def switch_env(self, index: int) -> None:
         """Set this env's steps aside, even between act and observe, and take up another's."""
@@ -316,3 +311,9 @@ class Agent(ActorLearner, abc.ABC):
     def apply_gradient_sum(self) -> None:
         """Step by the workers' total, and clear it."""
         raise NotImplementedError
+
+
+def has_own_steps(agent: Any) -> bool:
+    """Whether a user has replaced `act` or `observe` in an agent or its class."""
+    modules = (getattr(x, "__module__", "") for x in (agent.act, agent.observe))
+    return not all(module.startswith("asyncrl.") for module in modules)

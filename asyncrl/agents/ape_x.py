@@ -53,10 +53,15 @@ class StepSender:
         trail.steps.append((np.array(action), reward, legal_next(info), others))
         return len(trail.steps) == _STEPS
 
-    def send(self, env: int, done: bool, reset: bool, gamma: float, last_value: float) -> None:
+    def send(
+        self, env: int, done: bool, reset: bool, gamma: float, last_value: float, unit: float
+    ) -> None:
+        """`unit` is that of the values."""
         trail = self._trails.pop(env)
         actions, rewards, masks, infos = zip(*trail.steps, strict=True)
-        errors = td_errors(trail.values, rewards, last_value, gamma, self._num_steps)
+        errors = td_errors(
+            trail.values, np.divide(rewards, unit), last_value, gamma, self._num_steps
+        )
         steps = trail.writer.finish_with(actions, rewards, errors, done, [None, *masks])
         kept = list(infos) if self._with_infos else None
         self._outbox.send(Rollout(steps, env, reset, trail.version, infos=kept))
@@ -120,7 +125,7 @@ class ApeXAgent(ReplayAgent):
                 after = following(state, obs, self._window) if self.recurrent else obs
                 value = self._player_at(after).last_output()
                 last_value = taken_and_best(value, action, legal_next(info))[1]
-            sender.send(self.env_index, done, reset, self.gamma, last_value)
+            sender.send(self.env_index, done, reset, self.gamma, last_value, self.reward_unit)
         if done or reset:
             self.explorer.end_episode()
 

@@ -33,7 +33,7 @@ class AsyncQ(RolloutAgent):
 
     Args:
         model: Maps a batch of observations to values [B, actions], with or without a head.
-        optimizer, t_max, gamma, phi, max_grad_norm, backend: As for `A3C`.
+        optimizer, t_max, gamma, phi, max_grad_norm, scale_rewards, backend: As for `A3C`.
         target_update_interval: Global steps between copies to the shared `target_model`.
         start_epsilon, final_exploration_steps: Epsilon falls linearly over these global steps.
         final_epsilons, final_epsilon_probs: Each worker draws the value that its own falls to.
@@ -44,6 +44,7 @@ class AsyncQ(RolloutAgent):
     hyperparameters = (
         *("t_max", "gamma", "max_grad_norm", "target_update_interval", "start_epsilon"),
         *("final_exploration_steps", "final_epsilons", "final_epsilon_probs", "eval_epsilon"),
+        "scale_rewards",
     )
     model_copies = ("target_model",)
     progress_columns = ("loss", "gradient_norm", "mean_q")
@@ -68,6 +69,7 @@ class AsyncQ(RolloutAgent):
         eval_epsilon: float = 0.0,
         phi: Callable[[Any], Any] = identity,
         max_grad_norm: float | None = None,
+        scale_rewards: bool = False,
         backend: Literal["auto", "torch", "compiled"] = "auto",
     ) -> None:
         self.target_update_interval = whole_number("target_update_interval", target_update_interval)
@@ -85,6 +87,7 @@ class AsyncQ(RolloutAgent):
         self.final_epsilon_probs = probs
         self._draw = random.random()
         self.target_model = copy_of(model)
+        self.scale_rewards = scale_rewards
         super().__init__(model, optimizer, t_max, gamma, phi, max_grad_norm, backend=backend)
 
     @abc.abstractmethod
@@ -154,7 +157,8 @@ class AsyncQ(RolloutAgent):
 
     def _record(self, statistics: LossStatistics, steps: int, averages: Collection[str]) -> None:
         """Both are per step, and Q is that of the greedy actions."""
-        statistics.update(loss=statistics["loss"] / steps, mean_q=self._q_sum / steps)
+        mean_q = self.reward_unit * self._q_sum / steps
+        statistics.update(loss=statistics["loss"] / steps, mean_q=mean_q)
         super()._record(statistics, steps, averages)
 
     @property

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncrl.agents.actor_critic_agent import ActorCriticAgent
+from asyncrl.agents.agent import has_own_steps
 from asyncrl.agents.batch_rollout import BatchRollout
 from asyncrl.episodes import Steps
 from asyncrl.masks import Legal
@@ -32,7 +33,7 @@ class BatchAgent(ActorCriticAgent):
     def why_not_batched(self) -> str | None:
         if self.recurrent:
             return "the model is recurrent"
-        return "act or observe is replaced" if self._has_own_steps() else None
+        return "act or observe is replaced" if has_own_steps(self) else None
 
     def batch_act(self, observations: Any, legal: Legal = None) -> NDArray[Any]:
         if not self._seen:
@@ -65,6 +66,10 @@ class BatchAgent(ActorCriticAgent):
             network.step_batch(network.prepare(rollout.last_observations), for_update=False)
         values = network.values()
         rollout.set_values(np.append(values[: len(rollout.rewards)], values[recorded:]))
+        if self.scale_rewards:
+            tables = map(rollout.table, (rollout.rewards, self.gamma * ~rollout.ended))
+            sums = self._returns.measure_batch(*tables, steps=len(rollout.rewards))
+            rollout.rewards /= self._count_returns(sums)
         self._learn_batch(rollout)
         if (normalization := self._normalization) is not None:
             inputs = features_of(self.phi, rollout.observations)

@@ -60,7 +60,8 @@ class DQN(ApeXAgent):
         target_update_method: "hard" copies the model; "soft" moves `soft_update_tau` of the way.
         clip_delta: Use the Huber loss, and not half the squared error. C51 has a loss of its own.
         batch_accumulator: The "mean" or the "sum" of a batch's losses.
-        phi, batch_states, max_grad_norm, backend: As for `A3C`. Replay stores what `phi` takes.
+        phi, batch_states, max_grad_norm, scale_rewards, backend: As for `A3C`. Replay stores
+            raw rewards, and what `phi` takes.
         recurrent: The model is a `RecurrentSequential`. It acts and learns on the episode's last
             `episodic_update_len` observations. None is an `MQN`'s window, or else 12.
         double: The model picks the next action, and the target values it.
@@ -74,6 +75,7 @@ class DQN(ApeXAgent):
         *("gamma", "replay_start_size", "minibatch_size", "update_interval", "n_times_update"),
         *("target_update_interval", "target_update_method", "soft_update_tau", "clip_delta"),
         *("batch_accumulator", "max_grad_norm", "double", "eval_epsilon"),
+        "scale_rewards",
     )
     progress_columns = ("loss", "gradient_norm", "mean_q")
     _loss_class = TdLoss
@@ -104,6 +106,7 @@ class DQN(ApeXAgent):
         max_grad_norm: float | None = None,
         double: bool | None = None,
         eval_epsilon: float = 0.0,
+        scale_rewards: bool = False,
         backend: Literal["auto", "torch", "compiled"] = "auto",
         hindsight: Hindsight | None = None,
         demonstrations: Demonstrations | PathLike | None = None,
@@ -127,6 +130,7 @@ class DQN(ApeXAgent):
         self.demonstrations, self.imitation = checked_demonstrations(demonstrations, imitation)
         self.replay_buffer = checked_buffer(replay_buffer, recurrent)
         self.explorer = checked("explorer", explorer, Explorer, "one from asyncrl.explorers")
+        self.scale_rewards = scale_rewards
         super().__init__(
             q_function, optimizer, phi, batch_states, recurrent, max_grad_norm, backend
         )
@@ -168,6 +172,9 @@ class DQN(ApeXAgent):
         if not self.training:
             return
         self.explorer.env_index = self.env_index
+        if self.scale_rewards:  # On Ray, an actor has a scale of its own, for first priorities.
+            sums = self._returns.measure(self.env_index, [float(reward)], self.gamma, done or reset)
+            self.reward_scale.add(sums)
         if self._sender:
             self._send_step(obs, reward, done, reset, info)
             return
@@ -251,9 +258,10 @@ class DQN(ApeXAgent):
         """What the transitions' targets are made of."""
         gamma, inputs = np.float32(self.gamma), networks.learner.prepare(sample.next_states)
         target = networks.follower.predict(inputs)
+        delays = np.arange(sample.rewards.shape[1], dtype=np.float32)
         return Batch(
             actions=sample.actions,
-            returns=sample.rewards @ gamma ** np.arange(sample.rewards.shape[1], dtype=np.float32),
+            returns=sample.rewards @ gamma**delays / np.float32(self.reward_unit),
             discounts=gamma ** sample.lengths.astype(np.float32) * ~sample.terminal,
             weights=weights,
             ahead=(target, networks.learner.predict(inputs) if self.double else target),

@@ -33,7 +33,7 @@ class IMPALA(ActorCriticAgent):
 
     Args:
         model, optimizer, t_max, gamma, beta, phi, v_loss_coef, max_grad_norm, recurrent,
-            act_deterministically, batch_states, backend: As for `A3C`.
+            act_deterministically, batch_states, scale_rewards, backend: As for `A3C`.
         batch_size: Rollouts in an update. Its loss is their mean, and a rollout's is a sum.
         rho_bar, c_bar: The limits of the importance weights, on a step's error and on the trace.
         trace_lambda: 1 gives the paper's targets; less trades variance for bias.
@@ -43,10 +43,11 @@ class IMPALA(ActorCriticAgent):
     hyperparameters = (
         *("t_max", "gamma", "batch_size", "beta", "v_loss_coef", "max_grad_norm"),
         *("rho_bar", "c_bar", "trace_lambda", "act_deterministically"),
+        "scale_rewards",
     )
     needs_learner = can_act_remotely = True
     _loss_class = ActorCriticLoss
-    _keeps_observations = True
+    _keeps_observations = _stores_rollouts = True
     _batch: list[Rollout]
 
     def __init__(
@@ -68,6 +69,7 @@ class IMPALA(ActorCriticAgent):
         act_deterministically: bool | None = False,
         batch_states: Callable[..., Any] = batch_states,
         gpu: int | None = None,
+        scale_rewards: bool = False,
         backend: Literal["auto", "torch", "compiled"] = "auto",
     ) -> None:
         self.batch_size = whole_number("batch_size", batch_size, 1, 2**16)
@@ -76,6 +78,7 @@ class IMPALA(ActorCriticAgent):
         self.rho_bar, self.c_bar = real_number("rho_bar", rho_bar), real_number("c_bar", c_bar)
         self.trace_lambda = real_number("trace_lambda", trace_lambda, 0, 1)
         self.act_deterministically, self.device = act_deterministically, find_device(gpu)
+        self.scale_rewards = scale_rewards
         super().__init__(
             model, optimizer, t_max, gamma, phi, max_grad_norm, recurrent, batch_states, backend
         )
@@ -128,6 +131,7 @@ class IMPALA(ActorCriticAgent):
         actions = np.array([x.actions[min(t, len(x) - 1)] for x, t in rows[: steps[-1] + 1]])
         log_probs, values = network.log_probs(actions), network.values().tolist()
         settings = VTraceSettings(self.gamma, self.rho_bar, self.c_bar, self.trace_lambda)
+        unit = self.reward_unit
         errors: list[float] = []
         advantages: list[float] = []
         starts: list[int] = []
@@ -137,7 +141,7 @@ class IMPALA(ActorCriticAgent):
             log_ratios = (log_probs[start:stop] - x.behaviour).tolist()
             own_values = [*values[start:stop], 0.0 if x.terminated else values[stop]]
             own_errors, own_advantages = vtrace(
-                log_ratios, x.rewards.tolist(), own_values, settings
+                log_ratios, (x.rewards / unit).tolist(), own_values, settings
             )
             errors += own_errors
             advantages += own_advantages

@@ -9,6 +9,7 @@ import torch
 from torch import nn, optim
 
 from asyncrl.agents.agent import Agent
+from asyncrl.agents.reward_scale import RewardScale, RunningReturns
 from asyncrl.checks import real_number
 from asyncrl.losses.loss import Loss
 from asyncrl.network.choice import BackendChoice, Networks
@@ -24,7 +25,9 @@ class NetworkAgent(Agent):
     """The first of `model_copies`, if any, runs as the networks' `follower`."""
 
     saved_attributes: tuple[str, ...] = ("model", "optimizer")
+    optional_parts: tuple[str, ...] = ("reward_scale",)
     device = CPU  # Of the learner.
+    scale_rewards = False
     _loss_class: type[Loss] | None = None  # Its kernels are compiled before the workers start.
     _of_one_process: tuple[str, ...] = ("_outbox",)  # Attributes that a copy does without.
 
@@ -46,7 +49,7 @@ class NetworkAgent(Agent):
             raise ValueError("recurrent is True; build the model with RecurrentSequential.")
         self.model, self.optimizer, self.max_grad_norm = model, optimizer, max_grad_norm
         self.phi, self.batch_states, self.recurrent = phi, batch_states, bool(recurrent)
-        self._choice = BackendChoice(backend)
+        self._choice, self.reward_scale = BackendChoice(backend), RewardScale()
         self.forget_rollout()
         self._current_networks()  # Refuses now, if the backend that was asked for will not do.
 
@@ -71,7 +74,13 @@ class NetworkAgent(Agent):
 
     def saved_parts(self) -> dict[str, Any]:
         self.publish_state()
-        return super().saved_parts()
+        scale = {"reward_scale": self.reward_scale} if self.scale_rewards else {}
+        return super().saved_parts() | scale
+
+    @property
+    def reward_unit(self) -> float:
+        """What rewards are divided by. The model's values, times this, are in the env's units."""
+        return self.reward_scale.unit() if self.scale_rewards else 1.0
 
     def describe_parts(self) -> dict[str, Any]:
         names = {kind: name for name, kind in BY_NAME.items()}
@@ -98,6 +107,7 @@ class NetworkAgent(Agent):
 
     def forget_rollout(self) -> None:
         self._choice = BackendChoice(self._choice.requested)
+        self._returns = RunningReturns()
         vars(self).pop("_set_aside", None)
         self._normalization = find_normalization(self.model)
 

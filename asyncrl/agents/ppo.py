@@ -56,7 +56,7 @@ class PPO(BatchAgent):
 
     Args:
         model, optimizer, gamma, phi, max_grad_norm, recurrent, act_deterministically,
-            batch_states, backend: As for `A3C`.
+            batch_states, scale_rewards, backend: As for `A3C`.
         lambd: That of GAE. 1 gives n-step returns; less trades variance for bias.
         value_func_coef, entropy_coef: The weights of the squared error and of the entropy bonus.
         update_interval: The steps in a batch, over all workers and envs.
@@ -75,6 +75,7 @@ class PPO(BatchAgent):
         *("gamma", "lambd", "value_func_coef", "entropy_coef", "update_interval", "minibatch_size"),
         *("epochs", "clip_eps", "clip_eps_vf", "standardize_advantages", "target_kl", "t_max"),
         *("max_recurrent_sequence_len", "max_grad_norm", "act_deterministically"),
+        "scale_rewards",
     )
     progress_columns = (*STATISTICS, "gradient_norm", "explained_variance")
     batch_envs = _keeps_observations = True
@@ -111,6 +112,7 @@ class PPO(BatchAgent):
         max_recurrent_sequence_len: int = 16,
         act_deterministically: bool | None = False,
         max_grad_norm: float | None = None,
+        scale_rewards: bool = False,
         backend: Literal["auto", "torch", "compiled"] = "auto",
     ) -> None:
         self.lambd = real_number("lambd", lambd, 0, 1)
@@ -129,6 +131,7 @@ class PPO(BatchAgent):
         )
         self.standardize_advantages = standardize_advantages
         self.act_deterministically = act_deterministically
+        self.scale_rewards = scale_rewards
         super().__init__(
             model, optimizer, t_max, gamma, phi, max_grad_norm, recurrent, batch_states, backend
         )

@@ -38,6 +38,7 @@ from asyncrl.trees import map_leaves
 from asyncrl.utils.seeds import separate_stream
 
 _OF_ONE_RUN = ("_plan", "_has_learner", "actor_count", "_env_hindsight")
+_MORE_PARTS = ("progress", "explorer", "pretraining")
 _NORMALIZATION_BATCH = 32
 
 
@@ -46,7 +47,7 @@ class ReplayAgent(NetworkAgent):
 
     saved_attributes = ("model", "optimizer", "target_model", "progress")
     model_copies = ("target_model",)
-    optional_parts = ("progress", "explorer", "pretraining")
+    optional_parts = (*NetworkAgent.optional_parts, *_MORE_PARTS)
     needs_learner = counts_updates = True
     _of_one_process: tuple[str, ...] = ("_env_hindsight",)
     _of_one_env = ("_last",)
@@ -121,7 +122,7 @@ class ReplayAgent(NetworkAgent):
             ("cumulative_steps", self.cumulative_steps),
             ("n_updates", self.optim_t),
             ("rlen", len(self.replay_buffer)),
-            ("held_q", held_q),
+            ("held_q", held_q * self.reward_unit),
             ("average_td_error", averages["average_td_error"]),
             ("epsilon", self.explorer.compute_epsilon(self._explorer_step())),
         ]
@@ -153,6 +154,7 @@ class ReplayAgent(NetworkAgent):
         return player
 
     def _record(self, statistics: LossStatistics) -> None:
+        statistics["mean_q"] *= self.reward_unit
         self.progress.note_update(
             statistics["mean_q"], statistics["loss"], statistics["mean_td_error"]
         )
@@ -206,7 +208,7 @@ class ReplayAgent(NetworkAgent):
     # For the trainer.
 
     def saved_parts(self) -> dict[str, Any]:
-        more = {name: getattr(self, name, None) for name in self.optional_parts}
+        more = {name: getattr(self, name, None) for name in _MORE_PARTS}
         return super().saved_parts() | {k: x for k, x in more.items() if isinstance(x, nn.Module)}
 
     def join_run(self, shared: Any) -> None:
@@ -310,6 +312,10 @@ class ReplayAgent(NetworkAgent):
         if self.demonstrations is None or kept is None:
             return
         fill(kept, self.demonstrations, layout, action_space, self._window)
+        if self.scale_rewards and not self.reward_scale.sums[0]:
+            for episode in self.demonstrations.episodes:
+                rewards = episode.rewards.tolist()
+                self.reward_scale.add(self._returns.measure(None, rewards, self.gamma, ended=True))
         if self._normalization is not None and not self._normalization.count:
             for episode in self.demonstrations.episodes:
                 shown = map(episode.observation, range(len(episode)))

@@ -11,6 +11,7 @@ from torch import nn
 
 from asyncrl.agents.fit import batch_norms_of, check_actor_critic, refusing_lone_values, run_once
 from asyncrl.agents.network_agent import NetworkAgent, find_normalization
+from asyncrl.agents.reward_scale import Sums
 from asyncrl.checks import real_number, whole_number
 from asyncrl.losses.loss import Loss, LossStatistics
 from asyncrl.masks import Legal, legal_next, legal_now, stacked
@@ -41,6 +42,7 @@ class RolloutAgent(NetworkAgent):
         "average_entropy": "entropy",
     }
     _keeps_observations = False  # If not, a rollout has only its last one.
+    _stores_rollouts = False  # If so, it gets raw rewards, and scales them when it learns.
     _of_one_process = ("_outbox", "_gradient_sum")
     _of_one_env: tuple[str, ...] = (
         *("_choice", "_networks", "_memories", "_first_memory", "_version", "_rollout_length"),
@@ -167,6 +169,8 @@ class RolloutAgent(NetworkAgent):
             self._note_update(self._blame(rollout, problem) if rollout else problem)
         elif not accumulate:
             self._note_update(None)
+            if self.scale_rewards and "mean_value" in statistics:
+                statistics["mean_value"] *= self.reward_unit
             self._record(statistics, steps, self._averages if averages is None else averages)
         return not problem
 
@@ -194,6 +198,12 @@ class RolloutAgent(NetworkAgent):
         else:
             write()
 
+    def _count_returns(self, sums: Sums) -> float:
+        """Returns the rewards' unit, with these sums in it."""
+        unit = self.reward_scale.unit(sums)
+        self._write_shared(lambda: self.reward_scale.add(sums))
+        return unit
+
     def _packed(self, rollout: Window, behaviour: Any, reset: bool) -> Rollout:
         """For a learner. `behaviour` is what that needs of the policy that acted."""
         writer = EpisodeWriter(rollout.observations[0])
@@ -213,6 +223,9 @@ class RolloutAgent(NetworkAgent):
             self._note_update(self._blame(steps.window(0, len(steps)), "model output"))
             return False
         self._take_networks(steps.observation(0))
+        if self.scale_rewards:
+            paid = rollout.env, steps.rewards.tolist(), self.gamma
+            self._count_returns(self._returns.measure(*paid, steps.terminated or rollout.reset))
         if self._normalization is not None and not self._inputs:  # Or this process has acted.
             self._normalization.update([self.phi(steps.observation(t)) for t in range(len(steps))])
         return True
@@ -224,6 +237,8 @@ class RolloutAgent(NetworkAgent):
             with refusing_lone_values(norms), self.eval_mode(), torch.no_grad():
                 self._run_model(obs)
         self._take_networks(obs)
+        if not self.t and self._normalization is not None:
+            self._normalization.hide_until_measured()
         self._first_memory = self._memories.pop(self.env_index, None)
         self._version = self._outbox.version if self._outbox else 0
         self._observations, self._actions, self._masks = [], [], []
@@ -231,6 +246,10 @@ class RolloutAgent(NetworkAgent):
 
     def end_rollout(self, last_obs: Any, done: bool = False, reset: bool = False) -> None:
         rewards, self._rewards = self._rewards, []
+        if self.scale_rewards and self._outbox is None and not self.needs_learner:  # See `_admit`.
+            sums = self._returns.measure(self.env_index, rewards, self.gamma, done or reset)
+            unit = self._count_returns(sums)
+            rewards = rewards if self._stores_rollouts else [x / unit for x in rewards]
         actions, legal = np.array(self._actions), stacked([*self._masks, self._last_legal])
         rollout = Window([*self._observations, last_obs], actions, rewards, None, done, legal)
         memory = self._networks.memory() if self.recurrent and not (done or reset) else None

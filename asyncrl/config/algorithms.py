@@ -1,5 +1,6 @@
 """The table of algorithms. It imports none of them, so that --help is quick."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
@@ -14,13 +15,20 @@ class Recipe(NamedTuple):
     agent: str
     family: str
     settings: dict[str, Any]
-    for_box_actions: dict[str, Any] | None = None
+    for_vectors: Mapping[str, Any] = {}
+    for_box_actions: Mapping[str, Any] = {}
+
+    def defaults(self, is_vector: bool, is_box: bool) -> dict[str, Any]:
+        """`is_vector` says that the observations hold no image."""
+        usual = {"scale_rewards": True, **self.settings, **(self.for_vectors if is_vector else {})}
+        return {**usual, **(self.for_box_actions if is_box else {})}
 
 
 # No max_grad_norm, and no loss per step: each misweighs a last rollout, which biases the values.
 _POLICY = {"gamma": 0.99, "act_deterministically": None}
 _A3C = {**_POLICY, "lr": 1e-3, "t_max": 32}
-_A3C_FOR_BOX = {"t_max": 16, "gae_lambda": 0.0, "beta": 0.1}
+_A3C_FOR_VECTORS = {"batch_envs": True, "t_max": 8, "gae_lambda": 0.95, "beta": 0.001}
+_A3C_FOR_BOX = {"beta": 0.001}
 _ACER = {**_POLICY, "lr": 2e-4, "t_max": 20, "beta": 0.05}
 _ACER |= {"n_times_replay": 4, "replay_start_size": 1000, "normalize_loss_by_steps": False}
 _ACER_FOR_BOX = {"lr": 1e-3, "beta": 0.0, "use_Q_opc": True}
@@ -34,14 +42,14 @@ _DQN |= {"minibatch_size": 64, "update_interval": 2, "target_update_interval": 2
 _DQN_FOR_BOX = {"gamma": 0.99, "update_interval": 1}
 
 RECIPES = {
-    "a3c": Recipe("a3c:A3C", "A3C", _A3C, _A3C_FOR_BOX),
-    "acer": Recipe("acer:ACER", "ACER", _ACER, _ACER_FOR_BOX),
+    "a3c": Recipe("a3c:A3C", "A3C", _A3C, _A3C_FOR_VECTORS, _A3C_FOR_BOX),
+    "acer": Recipe("acer:ACER", "ACER", _ACER, {}, _ACER_FOR_BOX),
     "one-step-q": Recipe("async_q:OneStepQ", "Q-learning", _Q),
     "one-step-sarsa": Recipe("async_q:OneStepSarsa", "Q-learning", _Q),
     "n-step-q": Recipe("async_q:NStepQ", "Q-learning", _Q),
-    "dqn": Recipe("dqn:DQN", "DQN", _DQN, _DQN_FOR_BOX),
-    "impala": Recipe("impala:IMPALA", "A3C", _A3C, _IMPALA_FOR_BOX),
-    "ppo": Recipe("ppo:PPO", "A3C", _PPO, {"entropy_coef": 0.0}),
+    "dqn": Recipe("dqn:DQN", "DQN", _DQN, {}, _DQN_FOR_BOX),
+    "impala": Recipe("impala:IMPALA", "A3C", _A3C, {}, _IMPALA_FOR_BOX),
+    "ppo": Recipe("ppo:PPO", "A3C", _PPO, {}, {"entropy_coef": 0.0}),
 }
 ALGORITHMS = tuple(RECIPES)
 """The names that `make_agent`, `Learner` and the command take."""

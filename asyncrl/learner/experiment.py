@@ -192,7 +192,8 @@ class Experiment:
             raise ValueError(
                 f"{outdir} already holds a run. Go on with {load}, or choose another outdir."
             )
-        config = training.completed(training.moved(self.config, options), maker)
+        config = training.moved(self.config, options)
+        config = training.completed(config, maker, is_batched=self.agent.batched_envs(2) > 1)
         for name in ("ray", "mirror"):
             if self._source and name not in options:
                 trust.require_trusted_address(self._source.path, name, config.get(name))

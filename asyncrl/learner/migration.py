@@ -11,7 +11,16 @@ from asyncrl.presets.table import FAST_ON_ATARI
 from asyncrl.presets.unused import unused_settings
 from asyncrl.typed import kinds_of
 
-_GAMMA_FOR_BOX = {"a3c": 0.9, "acer": 0.9, "impala": 0.9, "dqn": 0.95}
+# The defaults that have changed since, outside Atari and the presets.
+_USUAL: dict[str, Config] = {
+    "a3c": {"lr": 1e-3, "t_max": 32, "gae_lambda": 1.0, "beta": 0.01, "batch_envs": False},
+}
+_FOR_BOX: dict[str, Config] = {
+    "a3c": {"gamma": 0.9, "t_max": 16, "gae_lambda": 0.0, "beta": 0.1},
+    "acer": {"gamma": 0.9},
+    "impala": {"gamma": 0.9},
+    "dqn": {"gamma": 0.95},
+}
 
 
 def upgraded(config: Config, env: Any, is_atari: bool) -> Config:
@@ -28,8 +37,9 @@ def upgraded(config: Config, env: Any, is_atari: bool) -> Config:
         settings.pop(name, None)
     for name in unused_settings(algorithm, is_box, settings):
         del settings[name]
-    if is_box:
-        settings.setdefault("gamma", _GAMMA_FOR_BOX[algorithm])
+    if not is_atari and settings.get("preset", "plain") == "plain":
+        usual = _USUAL.get(algorithm, {}) | (_FOR_BOX[algorithm] if is_box else {})
+        settings = usual | {"scale_rewards": False, "normalize": False} | settings
     if "act_deterministically" in kinds and not is_atari:
         settings.setdefault("act_deterministically", True)
     if is_atari and algorithm in FAST_ON_ATARI and "hidden_sizes" in settings:

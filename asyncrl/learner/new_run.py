@@ -8,6 +8,7 @@ from asyncrl.config.toml_file import RUN_FILE, Config, read_config
 from asyncrl.experiments.store.run_folder import holds_run
 from asyncrl.learner.experiment import Experiment, Source
 from asyncrl.learner.policy_file import read_policy
+from asyncrl.learner.stored_settings import gathered
 from asyncrl.storage.saved_agent import find_saved_agent, read_weights
 
 
@@ -18,6 +19,9 @@ def new_experiment(
     changes: Mapping[str, Any] | None = None,
 ) -> Experiment:
     """With the weights that `load` names, if it does."""
+    # A `Learner` has no such default, since it cannot know which call is the last.
+    if source is None and "preset" not in gathered(config)["agent"]:
+        config = config | {"agent": {"anneal": True, **config.get("agent", {})}}
     if "load" not in config:
         return Experiment(config, env, source, changes)
     path = Path(config["load"]).expanduser().absolute()

@@ -21,6 +21,7 @@ _FOR_ATARI = {"steps": 10_000_000, "eval_episodes": 5}
 _IN_PROCESS = {"workers": 1, "envs_per_worker": 1, "max_restarts": 0}
 _LENGTHS = {"eval_episodes", "eval_steps"}  # Of an evaluation.
 _ENVS, _ATARI_ENVS = 16, 8  # Without replay, an agent depends on variety between its envs.
+_BATCH = 8
 
 
 def moved(config: Config, changes: Config) -> Config:
@@ -36,7 +37,7 @@ def moved(config: Config, changes: Config) -> Config:
     return {name: x for name, x in config.items() if name not in stale} | changes
 
 
-def completed(config: Config, maker: EnvMaker) -> Config:
+def completed(config: Config, maker: EnvMaker, is_batched: bool) -> Config:
     """With the defaults filled in, so that a file of it repeats the run on any machine."""
     usual = _USUAL | (_FOR_ATARI if maker.is_atari else {})
     if "eval_steps" in config:
@@ -56,7 +57,9 @@ def completed(config: Config, maker: EnvMaker) -> Config:
     if config.get("ray", OFF) == OFF:  # Or there is one for each of the cluster's CPUs.
         config.setdefault("workers", workers)
     envs = 1 if is_dqn or maker.is_vector else _ATARI_ENVS if maker.is_atari else _ENVS
-    config.setdefault("envs_per_worker", max(envs // config.get("workers", 2), 1))
+    each = max(envs // config.get("workers", 2), 1)
+    # The size of an update must not depend on the machine.
+    config.setdefault("envs_per_worker", _BATCH if is_batched and envs == _ENVS else each)
     return config
 
 

@@ -46,17 +46,24 @@ class RunningNormalization(InputNormalization):
     """
 
     variance: Tensor
-    count: Tensor
+    count: Tensor  # If it is negative, the statistics stay as they are.
 
     def __init__(self, shape: int | Sequence[int], limit: float = 10.0) -> None:
         super().__init__(np.zeros(shape), np.ones(shape), limit)
         self.register_buffer("variance", torch.zeros_like(self.mean))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
+    def hide_until_measured(self) -> None:
+        """Give zeros until the first update, so that nothing is learned from raw inputs."""
+        if not self.count:
+            self.scale.numpy()[...] = 0
+
     def update(self, batch: ArrayLike) -> None:
         """Merge in observations [B, *shape] (Chan et al. 1979), unless any is not finite."""
         new = np.asarray(batch, np.float64)
         mean, variance, count = self.mean.numpy(), self.variance.numpy(), self.count.numpy()
+        if count < 0:
+            return
         share = len(new) / (count + len(new))
         with np.errstate(all="ignore"):
             shift = new.mean(0) - mean

@@ -10,6 +10,7 @@ import gymnasium as gym
 import torch
 from torch import nn
 
+from asyncrl.agents.agent import has_own_steps
 from asyncrl.agents.fit import require_served
 from asyncrl.agents.network_agent import NetworkAgent
 from asyncrl.checks import one_of, real_number
@@ -19,8 +20,8 @@ from asyncrl.nn import Recurrent, to_factorized_noisy
 from asyncrl.observations import numeric_part
 from asyncrl.optimizers.shared import BY_NAME
 from asyncrl.presets import own_models
-from asyncrl.presets.features import Features
-from asyncrl.presets.networks import NetworkBuilder, usual_sizes
+from asyncrl.presets.features import Features, has_images
+from asyncrl.presets.networks import NetworkBuilder, add_idle_normalization, usual_sizes
 from asyncrl.presets.parts import AcerOptions, DqnOptions
 from asyncrl.presets.sizes import build_if_it_fits, checked_sizes
 from asyncrl.presets.unused import unused_settings
@@ -38,7 +39,7 @@ def make_agent(
     lr: float | None = None,
     hidden_sizes: Sequence[int] | None = None,
     recurrent: bool = False,
-    normalize: bool = False,
+    normalize: bool | None = None,
     model: Any = None,
     encoder: Any = None,
     optimizer: Any = "adam",
@@ -53,6 +54,7 @@ def make_agent(
             or none after an `encoder`.
         recurrent: Make the last hidden layer an LSTM. Not for the asynchronous Q-learners.
         normalize: Standardise a vector's fields by running statistics, which workers share.
+            None: in a default network for observations without images.
         model: Your function of (observation_space, action_space), which returns the whole network.
         encoder: Or one that returns its body, whose features [batch, width] feed the usual heads.
         optimizer: "adam", "rmsprop" or "rmsprop-eps-inside-sqrt"; or a dict of such a `name` and
@@ -72,11 +74,14 @@ def make_agent(
     shape = {"hidden_sizes": hidden_sizes, "recurrent": recurrent, "normalize": normalize}
     named = {"lr": lr, "optimizer": optimizer, "model": model, "encoder": encoder}
     given = settings | {key: x for key, x in (shape | named).items() if x not in (None, False)}
-    given |= {} if lr is None else {"lr": lr}
+    given |= {key: x for key, x in [("lr", lr), ("normalize", normalize)] if x is not None}
     for key, reason in unused_settings(name, is_box, given).items():
         raise ValueError(f"{key} would have no effect, since {reason}; leave it out.")
 
-    defaults, head = recipe.settings | ((recipe.for_box_actions or {}) if is_box else {}), {}
+    is_vector = not has_images(env.observation_space)
+    defaults, head = recipe.defaults(is_vector, is_box), {}
+    is_chosen, is_own = normalize is not None, model is not None or encoder is not None
+    normalize = shape["normalize"] = bool(normalize) if is_chosen else is_vector and not is_own
     if kind := _OPTIONS.get(recipe.family):
         options = kind(**{key: settings.pop(key) for key in kinds_of(kind) if key in settings})
         defaults, head = defaults | options.parts(env.action_space, settings), options.network()
@@ -92,10 +97,14 @@ def make_agent(
             usual if hidden_sizes is None else hidden_sizes
         )
         network = build_if_it_fits(lambda: builder(sizes, memory).build(recipe.family, head), sizes)
+    if normalize and not is_chosen:
+        network.register_load_state_dict_pre_hook(add_idle_normalization)
     if sigma is not None:
         to_factorized_noisy(network, sigma)
 
     defaults |= {"phi": phi, "recurrent": bool(memory) or isinstance(network, Recurrent)}
+    if defaults["recurrent"] or has_own_steps(agent_class(algorithm)):
+        defaults.pop("batch_envs", None)
     lr = defaults["lr"] if lr is None else real_number("lr", lr)
     accepted = kinds_of(*_constructors(algorithm))
     settings = {key: value for key, value in defaults.items() if key in accepted} | settings

@@ -91,6 +91,10 @@ def channels_first(image: Any) -> Any:
     return image[None] if image.ndim == 2 else np.moveaxis(image, stack_axis(image) or 0, 0)
 
 
+def has_images(space: gym.Space[Any]) -> bool:
+    return any(_is_image(field) for _, field in fields(space))
+
+
 def _is_image(space: gym.Space[Any]) -> bool:
     if not isinstance(space, spaces.Box):
         return False

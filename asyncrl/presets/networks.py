@@ -149,6 +149,19 @@ class NetworkBuilder:
         return layers
 
 
+def add_idle_normalization(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Weights that were trained without a first normalising layer get one that changes nothing."""
+    if f"{prefix}0.count" in state:
+        return
+    old = {key.removeprefix(prefix): state.pop(key) for key in [*state] if key.startswith(prefix)}
+    for key, tensor in old.items():
+        layer, dot, rest = key.partition(".")
+        state[f"{prefix}{int(layer) + 1 if layer.isdigit() else layer}{dot}{rest}"] = tensor
+    idle = RunningNormalization(model[0].mean.shape, math.inf)
+    idle.count.fill_(-1)
+    state.update(idle.state_dict(prefix=f"{prefix}0."))
+
+
 class _SideBySide(nn.Module):
     """One encoder for each part of a tuple, and their outputs joined."""
 

@@ -79,10 +79,11 @@ class DqnOptions:
         kind: Any = PrioritizedReplayBuffer if is_prioritized else ReplayBuffer
         schedule = {"betasteps": self.betasteps} if is_prioritized else {}
         name = settings.pop("explorer") if isinstance(settings.get("explorer"), str) else None
-        parts = {
+        parts: dict[str, Any] = {
             "replay_buffer": kind(self.replay_capacity, num_steps=steps, **schedule),
             "explorer": self._explorer(actions, name and one_of("explorer", name, *EXPLORERS)),
         }
+        parts |= {"scale_rewards": False} if self.c51 else {}  # Its bounds are in the env's units.
         return parts | ({"lr": _LR_FOR_IMITATION} if imitates else {})
 
     def _explorer(self, actions: Any, name: str | None) -> explorers.Explorer:

@@ -70,6 +70,8 @@ def build(algorithm: str | type, env: Any, is_atari: bool, settings: Mapping[str
         if isinstance(table := own.get(key), dict):
             own[key] = kind(**_converted(table, kinds_of(kind), key))
     usual, kinds, spec = dict(preset.settings), kinds_of(*declarations(algorithm)), None
+    if is_atari or preset.network:  # A preset is for rewards of a known size.
+        usual["scale_rewards"] = False
     if own.keys() & {"model", "encoder"}:
         usual.pop("phi", None)
     elif preset.network:

@@ -33,7 +33,7 @@ class Flags(ScriptFlags):
     lr: float | None = setting(None, "the learning rate", shown="the algorithm's own")
     gamma: float | None = setting(None, "the discount", 0, 1, shown="the algorithm's own")
     use_lstm: bool = setting(False, "give the agent memory")
-    normalize: bool = setting(False, "standardise observations as they come")
+    normalize: bool | None = setting(None, "standardise observations", shown="if not images")
     seed: int = setting(0, "the seed of the whole run", 0, 2**32 - 1)
     outdir: str = setting("results", "each run gets a new folder in here", metavar="DIR")
     resume: str | None = setting(None, "with the same flags, go on with this run", metavar="DIR")

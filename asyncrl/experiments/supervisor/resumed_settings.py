@@ -23,6 +23,9 @@ def load_for_resume(agent: Agent, save: Path, state: RunState) -> None:
     defaulted = {x.key for x, value in given.items() if agent.defaulted.get(x.key, ...) == value}
     agent.load(save)
     saved = read_manifest(save)["settings"]
+    for name in defaulted.intersection(agent.hyperparameters) - saved.keys():
+        if getattr(agent, name) is True:  # A switch that is younger than the save was off.
+            saved[name] = False
     last = given_settings(agent) | saved
     for name in saved.keys() & agent.hyperparameters & {*defaulted, *state.set_by_hooks}:
         setattr(agent, name, saved[name])
