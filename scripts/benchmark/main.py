@@ -58,12 +58,12 @@ class Results:
     def median(self, trial: Trial, field: str = "rate") -> float:
         return statistics.median(result[field] for result in self._rounds[trial])
 
-    def rate(self, trial: Trial) -> str:
-        rates = [result["rate"] for result in self._rounds[trial]]
-        return f"{self.median(trial):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+    def rate(self, trial: Trial, field: str = "rate") -> str:
+        rates = [result[field] for result in self._rounds[trial]]
+        return f"{self.median(trial, field):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
 
-    def ratio(self, trial: Trial, other: Trial) -> float:
-        return self.median(trial) / self.median(other)
+    def ratio(self, trial: Trial, other: Trial, field: str = "rate") -> float:
+        return self.median(trial, field) / self.median(other, field)
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
@@ -111,6 +111,46 @@ def compare_family(args: argparse.Namespace) -> None:
     ]
     print_table(["2 workers", "asyncrl, steps/s", "PFRL", "Times PFRL"], rows)
     subprocess.run([sys.executable, HERE / "replay.py"], check=True)
+
+
+def compare_batches(args: argparse.Namespace) -> None:
+    trials = {
+        "Stable-Baselines3 A2C, 16 envs": (peer := Trial("sb3", "batch", 1)),
+        "asyncrl, 16 envs, torch": Trial("asyncrl-torch", "batch", 1),
+        "asyncrl, 16 envs, compiled": Trial("asyncrl-compiled", "batch", 1),
+        "asyncrl, a vector env of 256, compiled": Trial("asyncrl-compiled", "vector", 1),
+    }
+    results = Results(list(trials.values()), args)
+    rows = [
+        [label, results.rate(x, "cpu_rate"), f"{results.ratio(x, peer, 'cpu_rate'):.1f}"]
+        for label, x in trials.items()
+    ]
+    print_table(["CartPole", "Steps per CPU second", "Times SB3"], rows)
+
+
+def compare_networks(args: argparse.Namespace) -> None:
+    jobs = {
+        "An MLP with LayerNorm": "layernorm",
+        "A residual MLP, as a class": "residual",
+        "A GRU": "gru",
+        "The default for MultiDiscrete": "multidiscrete",
+        "An own loss": "loss",
+        "IMPALA's residual network, on Pong": "impala",
+    }
+    pairs = {
+        label: [Trial(f"asyncrl-{backend}", job, 1) for backend in ("compiled", "torch")]
+        for label, job in jobs.items()
+    }
+    results = Results([trial for pair in pairs.values() for trial in pair], args)
+    rows = [
+        [k, *(results.rate(x, "cpu_rate") for x in pair), f"{results.ratio(*pair, 'cpu_rate'):.1f}"]
+        for k, pair in pairs.items()
+    ]
+    print_table(["One env", "Compiled, steps per CPU second", "Torch", "Times torch"], rows)
+
+
+def measure_parts(args: argparse.Namespace) -> None:
+    subprocess.run([sys.executable, HERE / "parts.py"], check=True)
 
 
 def compare_dqn(args: argparse.Namespace) -> None:
@@ -184,6 +224,9 @@ MODES = {
     "peers": compare_with_peers,
     "family": compare_family,
     "preset": compare_preset_with_emulator,
+    "batches": compare_batches,
+    "networks": compare_networks,
+    "parts": measure_parts,
     "dqn": compare_dqn,
     "cluster": compare_on_ray,
     "scaling": measure_scaling,

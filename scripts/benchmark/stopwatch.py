@@ -39,11 +39,12 @@ class Stopwatch:
         first_step_at = time.time()
         _wait_until(lambda: all(self._steps))
         time.sleep(WARM_UP_SECONDS)
-        before, start = list(self._steps), time.monotonic()
+        before, start, spent = list(self._steps), time.monotonic(), cpu_seconds()
         time.sleep(self._seconds)
         taken = [now - then for now, then in zip(self._steps, before, strict=True)]
         report = {
             "rate": sum(taken) / (time.monotonic() - start),
+            "cpu_rate": sum(taken) / (cpu_seconds() - spent),
             "all_stepped": all(taken),
             "first_step_at": first_step_at,
             "pss_mb": pss_mb(),
@@ -66,6 +67,12 @@ def group_members() -> list[Path]:
             if os.getpgid(int(process.name)) == os.getpgrp():
                 members.append(process)
     return members
+
+
+def cpu_seconds() -> float:
+    """Of all processes of the group."""
+    fields = [(path / "stat").read_text().rpartition(")")[2].split() for path in group_members()]
+    return sum(int(x[11]) + int(x[12]) for x in fields) / os.sysconf("SC_CLK_TCK")
 
 
 def pss_mb() -> float:

@@ -101,7 +101,9 @@ def main() -> None:
     if library == "pfrl":
         os.environ["OMP_NUM_THREADS"] = "1"  # As its own examples do.
     job = int(workers), watch, outdir
-    if library == "emulator":
+    if game.islower():
+        importlib.import_module("small_networks").run(library, variant, game, watch, outdir)
+    elif library == "emulator":
         run_emulator(game, int(workers), watch)
     elif game == "CartPole":
         run_cartpole(library, *job)
