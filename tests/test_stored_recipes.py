@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import tomli_w
+import torch
 from toys import Catch, train
 
 from asyncrl import Learner
@@ -17,6 +18,10 @@ from asyncrl.presets import make_agent
 
 def recipe(save):
     settings = json.loads((save / "manifest.json").read_text())["settings"]
+    assert [settings[x] for x in ("t_max", "gae_lambda", "beta")] == [16, 0, 0.1]
+    assert not any(settings[x] for x in ("batch_envs", "scale_rewards"))
+    assert torch.load(save / "optimizer.pt")["param_groups"][0]["lr"] == 1e-3
+    assert torch.load(save / "model.pt").get("0.count", -1) == -1  # Nothing is standardised.
     return [settings[x] for x in ("gamma", "act_deterministically", "keep_loss_scale_same")]
 
 
@@ -45,6 +50,9 @@ def test_a_program_resumes_with_the_defaults_that_its_run_began_with(old_run):
         return gym.make("Pendulum-v1")
 
     agent = make_agent("a3c", make_env(), hidden_sizes=[3])
+    agent.load(old_run)
+    with agent.eval_mode():
+        assert agent.act(np.float32([1, 0, 2])) == pytest.approx([0.04359223], abs=1e-6)
     train(old_run, agent=agent, make_env=make_env, steps=250, resume=True)
     assert recipe(old_run / "250_finish")[:2] == [0.9, True]
 
