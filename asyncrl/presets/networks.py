@@ -27,6 +27,8 @@ _FIRST_VARIANCE_INPUT = -1.26  # Its softplus is 0.25: a deviation of a quarter 
 _SMALLEST_FOR_STRIDES = 36
 _ATOMS = 51
 _FIRST_Q_GAIN = 0.1
+# A policy starts near uniform, and values near 0: random ones would drown the first rewards.
+_LAST_GAIN = 0.01
 _MEMORIES = {"lstm": nn.LSTM, "mqn": q_functions.MQN, "rmqn": q_functions.RMQN}
 
 
@@ -124,7 +126,7 @@ class NetworkBuilder:
     def _policy(self) -> nn.Module:
         parts = parts_of(self._actions)
         widths = list(map(head_width, parts))
-        layers = self._head(sum(widths), gain=0.01)
+        layers = self._head(sum(widths))
         biases = layers[-1].get_parameter("bias").detach().split(widths)
         for part, bias in zip(parts, biases, strict=True):
             if isinstance(part, spaces.Box):
@@ -132,12 +134,12 @@ class NetworkBuilder:
         return layers.append(usual_head(self._actions))
 
     def _head(
-        self, outputs: int, gain: float = 1.0, extra_inputs: int = 0, activation: type = nn.Tanh
+        self, outputs: int, extra_inputs: int = 0, activation: type = nn.Tanh
     ) -> nn.Sequential:
         inputs = self._width + extra_inputs
         # A function of the action needs a hidden layer, for the state to change its shape.
         sizes = self._sizes or [self._width] * bool(extra_inputs)
-        last = init_normal(nn.Linear([inputs, *sizes][-1], outputs), gain)
+        last = init_normal(nn.Linear([inputs, *sizes][-1], outputs), _LAST_GAIN)
         return nn.Sequential(*self._tower(inputs, sizes, activation), last)
 
     @staticmethod
