@@ -313,7 +313,7 @@ class Agent(ActorLearner, abc.ABC):
         raise NotImplementedError
 
 
-def has_own_steps(agent: Any) -> bool:
-    """Whether a user has replaced `act` or `observe` in an agent or its class."""
+def has_own_steps(agent: Agent) -> bool:
+    """Whether a user has replaced `act` or `observe`, which may then keep anything."""
     modules = (getattr(x, "__module__", "") for x in (agent.act, agent.observe))
     return not all(module.startswith("asyncrl.") for module in modules)

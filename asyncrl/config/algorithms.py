@@ -27,12 +27,11 @@ class Recipe(NamedTuple):
 # No max_grad_norm, and no loss per step: each misweighs a last rollout, which biases the values.
 _POLICY = {"gamma": 0.99, "act_deterministically": None}
 _A3C = {**_POLICY, "lr": 1e-3, "t_max": 32}
-_A3C_FOR_VECTORS = {"batch_envs": True, "t_max": 8, "gae_lambda": 0.95, "beta": 0.001}
-_A3C_FOR_BOX = {"beta": 0.001}
-_ACER = {**_POLICY, "lr": 2e-4, "t_max": 20, "beta": 0.05}
+_A3C_FOR_VECTORS = {"gae_lambda": 0.95, "beta": 0.003}
+_ACER = {**_POLICY, "lr": 2e-4, "t_max": 20, "beta": 0.005}
 _ACER |= {"n_times_replay": 4, "replay_start_size": 1000, "normalize_loss_by_steps": False}
 _ACER_FOR_BOX = {"lr": 1e-3, "beta": 0.0, "use_Q_opc": True}
-_IMPALA_FOR_BOX = {"t_max": 16, "trace_lambda": 0.0, "beta": 0.1}
+_IMPALA_FOR_VECTORS = {"trace_lambda": 0.95, "beta": 0.003}
 # Those of Huang et al. 2022. Steps are shuffled, so max_grad_norm favours no part of an episode.
 _PPO = {**_POLICY, "lr": 3e-4, "value_func_coef": 0.5, "max_grad_norm": 0.5}
 _Q = {"lr": 5e-4, "t_max": 5, "gamma": 0.99}
@@ -42,13 +41,13 @@ _DQN |= {"minibatch_size": 64, "update_interval": 2, "target_update_interval": 2
 _DQN_FOR_BOX = {"gamma": 0.99, "update_interval": 1}
 
 RECIPES = {
-    "a3c": Recipe("a3c:A3C", "A3C", _A3C, _A3C_FOR_VECTORS, _A3C_FOR_BOX),
+    "a3c": Recipe("a3c:A3C", "A3C", _A3C, _A3C_FOR_VECTORS),
     "acer": Recipe("acer:ACER", "ACER", _ACER, {}, _ACER_FOR_BOX),
     "one-step-q": Recipe("async_q:OneStepQ", "Q-learning", _Q),
     "one-step-sarsa": Recipe("async_q:OneStepSarsa", "Q-learning", _Q),
     "n-step-q": Recipe("async_q:NStepQ", "Q-learning", _Q),
     "dqn": Recipe("dqn:DQN", "DQN", _DQN, {}, _DQN_FOR_BOX),
-    "impala": Recipe("impala:IMPALA", "A3C", _A3C, {}, _IMPALA_FOR_BOX),
+    "impala": Recipe("impala:IMPALA", "A3C", _A3C, _IMPALA_FOR_VECTORS),
     "ppo": Recipe("ppo:PPO", "A3C", _PPO, {}, {"entropy_coef": 0.0}),
 }
 ALGORITHMS = tuple(RECIPES)

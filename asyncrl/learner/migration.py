@@ -13,12 +13,14 @@ from asyncrl.typed import kinds_of
 
 # The defaults that have changed since, outside Atari and the presets.
 _USUAL: dict[str, Config] = {
-    "a3c": {"lr": 1e-3, "t_max": 32, "gae_lambda": 1.0, "beta": 0.01, "batch_envs": False},
+    "a3c": {"gae_lambda": 1.0, "beta": 0.01},
+    "acer": {"beta": 0.05},
+    "impala": {"trace_lambda": 1.0, "beta": 0.01},
 }
 _FOR_BOX: dict[str, Config] = {
     "a3c": {"gamma": 0.9, "t_max": 16, "gae_lambda": 0.0, "beta": 0.1},
-    "acer": {"gamma": 0.9},
-    "impala": {"gamma": 0.9},
+    "acer": {"gamma": 0.9, "beta": 0.0},
+    "impala": {"gamma": 0.9, "t_max": 16, "trace_lambda": 0.0, "beta": 0.1},
     "dqn": {"gamma": 0.95},
 }
 
@@ -35,11 +37,11 @@ def upgraded(config: Config, env: Any, is_atari: bool) -> Config:
             settings[name] = bool(value)
     for name in ("process_idx", "use_average_reward"):
         settings.pop(name, None)
-    for name in unused_settings(algorithm, is_box, settings):
-        del settings[name]
     if not is_atari and settings.get("preset", "plain") == "plain":
         usual = _USUAL.get(algorithm, {}) | (_FOR_BOX[algorithm] if is_box else {})
         settings = usual | {"scale_rewards": False, "normalize": False} | settings
+    for name in unused_settings(algorithm, is_box, settings):
+        del settings[name]
     if "act_deterministically" in kinds and not is_atari:
         settings.setdefault("act_deterministically", True)
     if is_atari and algorithm in FAST_ON_ATARI and "hidden_sizes" in settings:

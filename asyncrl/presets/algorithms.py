@@ -10,7 +10,6 @@ import gymnasium as gym
 import torch
 from torch import nn
 
-from asyncrl.agents.agent import has_own_steps
 from asyncrl.agents.fit import require_served
 from asyncrl.agents.network_agent import NetworkAgent
 from asyncrl.checks import one_of, real_number
@@ -103,8 +102,6 @@ def make_agent(
         to_factorized_noisy(network, sigma)
 
     defaults |= {"phi": phi, "recurrent": bool(memory) or isinstance(network, Recurrent)}
-    if defaults["recurrent"] or has_own_steps(agent_class(algorithm)):
-        defaults.pop("batch_envs", None)
     lr = defaults["lr"] if lr is None else real_number("lr", lr)
     accepted = kinds_of(*_constructors(algorithm))
     settings = {key: value for key, value in defaults.items() if key in accepted} | settings

@@ -35,5 +35,5 @@ def unused_settings(algorithm: str, is_box: bool, settings: Mapping[str, Any]) -
     if algorithm == "ppo":
         cases += [(not has_memory, ["max_recurrent_sequence_len"], "the network has no memory")]
     if algorithm == "impala":
-        cases += [(get("trace_lambda", not is_box) == 0, ["c_bar"], "trace_lambda is 0")]
+        cases += [(get("trace_lambda") == 0, ["c_bar"], "trace_lambda is 0")]
     return {x: why for holds, names, why in cases for x in names if holds and get(x) is not None}
