@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrap
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from gymnasium.wrappers import vector as vector_wrappers
 
-from asyncrl import masks
+from asyncrl import hybrid, masks
 from asyncrl.errors import MisfitError
 from asyncrl.own_rewards import tally_within
 from asyncrl.trees import copied, leaves, rows_of
@@ -63,6 +63,7 @@ class Vector:
     """
 
     masks: Any = None
+    _mask_owner: Any = None  # None: each env is asked.
 
     def __init__(self, env: Any) -> None:
         self.env, self._tap = env, None
@@ -86,20 +87,22 @@ class Vector:
                 "The vector env has a NormalizeObservation, whose statistics would not be saved "
                 "with the weights. Leave it out, and build the agent with normalize=True."
             )
-        owners = [(name, x) for name in _GIVE_MASKS for x in layers if hasattr(x, name)]
-        owners += [(name, None) for name in _GIVE_MASKS if self._each_has(name)]
-        self._mask_name, self._mask_owner = owners[0] if owners else ("", None)
+        self._layers, self._mask_name = layers, ""
 
     def reset(self, seed: int | None = None, only: Any = None) -> tuple[Any, Info]:
         """`only` says for each env whether to reset it."""
         obs, infos = self.env.reset(
             seed=seed, options=None if only is None else {"reset_mask": only}
         )
-        if not isinstance(infos, Mapping):
+        if not isinstance(infos, dict):
             raise MisfitError(
                 f"The vector env's info is a {type(infos).__name__}; give a dict of arrays, and "
                 "leave out any DictInfoToList."
             )
+        if only is None:  # An env may first set such an attribute in its reset.
+            owners = [(name, x) for name in _GIVE_MASKS for x in self._layers if hasattr(x, name)]
+            owners += [(name, None) for name in _GIVE_MASKS if self._each_has(name)]
+            self._mask_name, self._mask_owner = owners[0] if owners else ("", None)
         earlier, self.masks = self.masks, self._read_masks(obs, infos)
         if only is not None and earlier is not None and self.masks is not None:
             self.masks = [self.masks[env] if x else earlier[env] for env, x in enumerate(only)]
@@ -175,6 +178,19 @@ def _answer(attribute: Any) -> Any:
     return attribute() if callable(attribute) else attribute
 
 
+def _first_legal(mask: Any, space: Any, otherwise: Any) -> Any:
+    if mask is None or not (hybrid.is_hybrid(space) and hybrid.choice_counts(space)):
+        return masks.first_legal(mask, space, otherwise)
+    choices = iter(masks.from_mask(mask, space).argmax(-1))
+
+    def member(part: Any) -> Any:
+        if not (counts := hybrid.choice_counts(part)):
+            return part.sample()
+        return np.reshape([next(choices) for _ in counts], part.shape) + part.start
+
+    return hybrid.assemble(space, map(member, hybrid.parts_of(space)))
+
+
 class _Tap(VectorWrapper):
     def step(self, actions: Any) -> Any:
         result = self.env.step(actions)
@@ -206,7 +222,7 @@ class _First(gym.Env[Any, Any]):
         vector, space, count = self._vector, self.action_space, self._vector.env.num_envs
         actions = [action] * count
         if vector.masks is not None:
-            actions[1:] = [masks.first_legal(x, space, action) for x in vector.masks[1:]]
+            actions[1:] = [_first_legal(x, space, action) for x in vector.masks[1:]]
         obs, _, done, cut, infos = vector.step(as_batch(space, actions))
         is_hidden = (done[0] or cut[0]) and vector.mode is AutoresetMode.SAME_STEP
         obs, info = vector.last_of(infos, 0) if is_hidden else self._own(obs, infos)

@@ -163,12 +163,12 @@ class Board(gym.Env):
         self.observation_space = spaces.Dict(place=spaces.Discrete(length + 3), **shown)
         if says == "action_masks":
             self.action_masks = lambda: np.arange(3) == self.moves[self.t]
-        if says == "legal_actions":
-            self.legal_actions = lambda: [self.moves[self.t]]
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.t, self.moves = 0, self.np_random.integers(3, size=self.length)
+        if self.says == "legal_actions":
+            self.legal_actions = lambda: [self.moves[self.t]]
         return self._show(), {}
 
     def step(self, action):
@@ -199,6 +199,17 @@ def test_masks_ends_and_scores_are_read_as_a_single_envs(mode, says, tmp_path):
     train_agent_with_evaluation(agent, env, 30, None, None, None, tmp_path)
     assert {row["score"] for row in read_table(tmp_path / "episodes.csv")} == {20, 30, 40}
     assert eval_performance(other, agent, None, 3)["mean"] == 40
+
+
+def test_the_other_envs_of_an_evaluation_take_legal_hybrid_actions():
+    class Tools(Board):
+        action_space = spaces.Dict(aim=spaces.Box(0, 1, (2,)), tool=spaces.Discrete(3, start=1))
+
+        def step(self, action):
+            return super().step(action["tool"] - 1)
+
+    env = gym.vector.VectorWrapper(SyncVectorEnv([lambda: Tools(5, "action_masks")] * 3))
+    assert eval_performance(env, default_agent("a3c", env), None, 2)["mean"] == 50
 
 
 def test_a_learner_scores_the_own_rewards_of_other_processes():
