@@ -43,10 +43,8 @@ class BatchRollout:
         self._places = np.repeat(np.arange(self.length), counts), self.envs
         self._is_cut = reset & ~self.done
         self._is_cut[-counts[-1] :] = ~results[-1].done
-        cut = zip(results, np.split(self._is_cut, np.cumsum(counts)[:-1]), strict=True)
-        self.last_observations = concatenated(
-            [rows_of(x.observations, rows) for x, rows in cut if x is results[-1] or rows.any()]
-        )
+        reached = concatenated([x.observations for x in results])
+        self.last_observations = rows_of(reached, self._is_cut)
 
     @property
     def bootstraps(self) -> bool:

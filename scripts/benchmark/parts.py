@@ -1,6 +1,7 @@
 """Where a step's CPU time goes, without the worker's loop: the least of several slices."""
 
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,17 +18,29 @@ SLICES, SECONDS = 8, 0.25
 clock = time.thread_time
 
 
-def single_step(agent: Any, actor: Any, players: list[Player]) -> list[float]:
+def single_step(agent: Any, player: Player) -> list[float]:
     """The steps taken, and the seconds of acting, of the env, and of learning."""
-    player, start = players[agent.env_index], clock()
-    action, acted = actor.act(player.obs, player.info), clock()
+    start = clock()
+    action, acted = agent.act(player.obs, player.info), clock()
     (reward, done, reset, _), stepped = player.step(action), clock()
-    actor.observe(player.obs, reward, done, reset, player.info)
+    agent.observe(player.obs, reward, done, reset, player.info)
     learned = clock()
     if player.needs_reset:
         player.reset()
-    agent.env_index = (agent.env_index + 1) % len(players)
     return [1, acted - start, stepped - acted + clock() - learned, learned - stepped]
+
+
+def batch_step(actor: Together, players: list[Player]) -> list[float]:
+    start, results = clock(), []
+    actions, acted = actor.act(), clock()
+    for player, action in zip(players, actions, strict=True):
+        reward, done, reset, _ = player.step(action)
+        results.append((player.obs, reward, done, reset))
+        if player.needs_reset:
+            player.reset()
+    stepped = clock()
+    actor.observe(results)
+    return [len(players), acted - start, stepped - acted, clock() - stepped]
 
 
 def vector_step(actor: AllAtOnce, player: VectorPlayer) -> list[float]:
@@ -39,12 +52,13 @@ def vector_step(actor: AllAtOnce, player: VectorPlayer) -> list[float]:
 
 
 def measure(agent: Any, envs: list[Any]) -> list[str]:
-    if is_vector := hasattr(envs[0], "num_envs"):
+    if hasattr(envs[0], "num_envs"):
         players: list[Any] = [VectorPlayer(envs[0], agent)]
-        parts = AllAtOnce(agent, players[0]), players[0]
+        step = partial(vector_step, AllAtOnce(agent, players[0]), players[0])
     else:
         players = [Player(env, None, agent) for env in envs]
-        parts = agent, Together(agent, players) if len(envs) > 1 else agent, players
+        together = partial(batch_step, Together(agent, players), players)
+        step = together if len(envs) > 1 else partial(single_step, agent, players[0])
     agent.env_count = getattr(envs[0], "num_envs", len(envs))
     for seed, player in enumerate(players):
         player.reset(seed)
@@ -52,7 +66,7 @@ def measure(agent: Any, envs: list[Any]) -> list[str]:
     for _ in range(SLICES):
         rows, end, updates = [], clock() + SECONDS, agent.updates_made
         while clock() < end or agent.is_mid_rollout() or agent.updates_made == updates:
-            rows.append((vector_step if is_vector else single_step)(*parts))
+            rows.append(step())
         steps, *seconds = np.sum(rows, axis=0)
         slices.append([1e6 * x / steps for x in (*seconds, sum(seconds))])
     return [f"{x:,.1f}" for x in min(slices, key=lambda x: x[-1])]

@@ -1,6 +1,6 @@
 """Adapters for when the envs step one at a time and the agent takes batches, or the reverse."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from asyncrl.episodes import Player, Steps
 from asyncrl.errors import MisfitError
 from asyncrl.experiments.job import Job
 from asyncrl.experiments.workers.vector_player import VectorPlayer
-from asyncrl.trees import copied, rows_of, stack
+from asyncrl.trees import rows_of, stack
 
 
 def check_vector_env(job: Job, agent: Agent) -> None:
@@ -39,29 +39,22 @@ def check_vector_env(job: Job, agent: Agent) -> None:
 
 
 class Together:
-    """Passes for the agent in a loop that steps each env once, in order, and then starts again."""
+    """How an agent that takes batches plays several single envs."""
 
     def __init__(self, agent: Agent, players: Sequence[Player]) -> None:
         self._agent, self._players, self._envs = agent, players, np.arange(len(players))
-        self._actions: Any = []
-        self._results: list[tuple[Any, float, bool, bool]] = []
 
-    def act(self, obs: Any, info: Mapping[str, Any]) -> Any:
-        if self._agent.env_index == 0:
-            players = self._players
-            legal = masks.stacked([x.info.get(masks.KEY) for x in players])
-            actions = self._agent.batch_act(stack([x.obs for x in players]), legal)
-            self._actions = actions.tolist() if actions.ndim == 1 else actions.copy()
-            self._results = []
-        return self._actions[self._agent.env_index]
+    def act(self) -> Any:
+        """An action for each env."""
+        players = self._players
+        legal = masks.stacked([x.info.get(masks.KEY) for x in players])
+        actions = self._agent.batch_act(stack([x.obs for x in players]), legal)
+        return actions.tolist() if actions.ndim == 1 else actions.copy()
 
-    def observe(self, obs: Any, reward: float, done: bool, reset: bool, info: Any) -> None:
-        # An env's reset may write over the array.
-        self._results.append((copied(obs) if done or reset else obs, float(reward), done, reset))
-        if len(self._results) == len(self._players):
-            observations, *columns = zip(*self._results, strict=True)
-            steps = Steps(self._envs, stack(observations), *map(np.array, columns))
-            self._agent.batch_observe(steps)
+    def observe(self, results: Sequence[tuple[Any, float, bool, bool]]) -> None:
+        """Each env's observation, reward, `done` and `reset`."""
+        observations, *columns = zip(*results, strict=True)
+        self._agent.batch_observe(Steps(self._envs, stack(observations), *map(np.array, columns)))
 
 
 class AllAtOnce:

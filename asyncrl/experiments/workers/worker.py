@@ -26,6 +26,7 @@ from asyncrl.experiments.workers.learner import pace, pretrain
 from asyncrl.experiments.workers.rollout_learner import LocalOutbox
 from asyncrl.experiments.workers.vector_player import VectorPlayer
 from asyncrl.replay_buffers.rollout import Outbox
+from asyncrl.trees import copied
 from asyncrl.utils.seeds import derive_seed, seed_generators, separate_stream
 from asyncrl.vector_envs import as_single
 
@@ -44,6 +45,7 @@ class Worker(Evaluator):
             (settings.checkpoint_freq, self._checkpoint),
         ]
         self._periodic = [(interval, call) for interval, call in periodic if interval]
+        self._next_due = 0  # No periodic call comes before this step.
 
     def run(self) -> None:
         with self._cleanup:
@@ -73,7 +75,13 @@ class Worker(Evaluator):
         self._hooks = [self._timed(stages.HOOKS, hook) for hook in self._hooks]
         if self._profiler:
             self._profiler.start()
-        step = self._play_vector(player) if isinstance(player, VectorPlayer) else self._play()
+        if isinstance(player, VectorPlayer):
+            step = self._play_vector(player)
+        else:
+            self._reset_env = self._timed(stages.ENV_RESET, self._reset)
+            for player in self._players:
+                self._report_start(player.info, self._counters.first_step)
+            step = self._play_together() if agent.env_count > 1 else self._play()
         if step:
             self._shared_settings.exchange(self._index, step)
             self._sampler.report()
@@ -83,39 +91,73 @@ class Worker(Evaluator):
             self._send(self._profiler.report())
 
     def _play(self) -> int:
-        """Play the envs in turn, for a rollout each or a step each. Returns the last step."""
+        """Play the envs in turn, for a rollout each. Returns the last step."""
         agent, heartbeats, index, step = self._agent, self._counters.heartbeats, self._index, 0
-        is_batched = agent.env_count > 1
-        actor = Together(agent, self._players) if is_batched else agent
+        act, observe = (
+            self._timed(stages.ACT, agent.act),
+            self._timed(stages.OBSERVE, agent.observe),
+        )
+        step_env = self._timed(stages.ENV_STEP, Player.step)
+        for step in self._claim_steps():
+            heartbeats[index] += 1
+            agent.run_step, player = step, self._players[agent.env_index]
+            action = act(player.obs, player.info)
+            reward, done, reset, game = result = step_env(player, action)
+            observe(player.obs, reward, done, reset, player.info)
+            if game:
+                self._send(self._game_ended(player, game, player.info, step))
+            if done or reset or self._hooks or step >= self._next_due:
+                self._after_step(player, action, result, step)
+            if not agent.is_mid_rollout():
+                self._next_env()
+                self._between_rollouts(step)
+        return step
+
+    def _play_together(self) -> int:
+        """Act for all envs in one call, and then step each."""
+        agent, heartbeats, index, step = self._agent, self._counters.heartbeats, self._index, 0
+        actor, claimed, count = Together(agent, self._players), self._claim_steps(), agent.env_count
         act, observe = (
             self._timed(stages.ACT, actor.act),
             self._timed(stages.OBSERVE, actor.observe),
         )
         step_env = self._timed(stages.ENV_STEP, Player.step)
-        reset_env = self._timed(stages.ENV_RESET, self._reset)
-        for player in self._players:
-            self._report_start(player.info, self._counters.first_step)
-        for step in self._claim_steps():
-            heartbeats[index] += 1
-            agent.run_step, player = step, self._players[agent.env_index]
-            action = act(player.obs, player.info)
-            reward, done, reset, game = step_env(player, action)
-            observe(player.obs, reward, done, reset, player.info)
-            if game:
-                self._send(self._game_ended(player, game, player.info, step))
-            if self._hooks:
-                self._call_hooks(player.env, LastStep(action, reward, done, reset), step)
-            for interval, periodic_call in self._periodic:
-                if step % interval == 0:
-                    periodic_call(step)
-            if player.needs_reset:
-                reset_env(player)
+        while True:
+            results: list[Any] = []
+            for (env, player), step in zip(enumerate(self._players), claimed, strict=False):
+                heartbeats[index] += 1
+                agent.run_step, agent.env_index = step, env
+                if not env:
+                    actions = act()
+                reward, done, reset, game = result = step_env(player, actions[env])
+                # An env's reset may write over the array.
+                obs = copied(player.obs) if done or reset else player.obs
+                results.append((obs, float(reward), done, reset))
+                if env == count - 1:
+                    observe(results)
+                if game:
+                    self._send(self._game_ended(player, game, player.info, step))
+                if done or reset or self._hooks or step >= self._next_due:
+                    self._after_step(player, actions[env], result, step)
+            if len(results) < count:
+                return step
             if not agent.is_mid_rollout():
-                self._next_env()
                 self._between_rollouts(step)
-            elif is_batched:
-                self._next_env()
-        return step
+
+    def _after_step(self, player: Player, action: Any, result: Any, step: int) -> None:
+        if self._hooks:
+            self._call_hooks(player.env, LastStep(action, *result[:3]), step)
+        if step >= self._next_due:
+            self._call_periodic([step])
+        if player.needs_reset:
+            self._reset_env(player)
+
+    def _call_periodic(self, steps: list[int]) -> None:
+        for interval, periodic_call in self._periodic:
+            for due in [step for step in steps if step % interval == 0]:
+                periodic_call(due)
+        dues = (steps[-1] - steps[-1] % interval + interval for interval, _ in self._periodic)
+        self._next_due = min(dues, default=self._settings.steps)
 
     def _play_vector(self, player: VectorPlayer) -> int:
         """At the run's end, an env that is left without a step number steps for nothing."""
@@ -147,10 +189,8 @@ class Worker(Evaluator):
                     actor.show(env)
                     last_step = LastStep(action, reward, done, reset)
                     self._call_hooks(player.env, last_step, agent.run_step)
-            for interval, periodic_call in self._periodic:
-                for due in [number for number in numbers if number % interval == 0]:
-                    periodic_call(due)
-            step = numbers[-1]
+            if (step := numbers[-1]) >= self._next_due:
+                self._call_periodic(numbers)
             if self._journal and games:
                 self._journal.save_if_due()
             if not actor.is_mid_rollout():
