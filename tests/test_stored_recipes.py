@@ -21,7 +21,9 @@ def recipe(save):
     assert [settings[x] for x in ("t_max", "gae_lambda", "beta")] == [16, 0, 0.1]
     assert not any(settings[x] for x in ("batch_envs", "scale_rewards"))
     assert torch.load(save / "optimizer.pt")["param_groups"][0]["lr"] == 1e-3
-    assert torch.load(save / "model.pt").get("0.count", -1) == -1  # Nothing is standardised.
+    weights = torch.load(save / "model.pt")
+    assert weights.get("0.count", -1) == -1  # Nothing is standardised.
+    assert not any(x for name, x in weights.items() if name.endswith("has_tanh"))
     return [settings[x] for x in ("gamma", "act_deterministically", "keep_loss_scale_same")]
 
 
@@ -53,6 +55,7 @@ def test_a_program_resumes_with_the_defaults_that_its_run_began_with(old_run):
     agent.load(old_run)
     with agent.eval_mode():
         assert agent.act(np.float32([1, 0, 2])) == pytest.approx([0.04359223], abs=1e-6)
+    assert [type(x) for x in agent.model[-1].child_modules[1]][1] is torch.nn.ReLU
     train(old_run, agent=agent, make_env=make_env, steps=250, resume=True)
     assert recipe(old_run / "250_finish")[:2] == [0.9, True]
 

@@ -20,7 +20,8 @@ from asyncrl.observations import numeric_part
 from asyncrl.optimizers.shared import BY_NAME
 from asyncrl.presets import own_models
 from asyncrl.presets.features import Features, has_images
-from asyncrl.presets.networks import NetworkBuilder, add_idle_normalization, usual_sizes
+from asyncrl.presets.networks import NetworkBuilder, usual_sizes
+from asyncrl.presets.old_weights import add_idle_normalization
 from asyncrl.presets.parts import AcerOptions, DqnOptions
 from asyncrl.presets.sizes import build_if_it_fits, checked_sizes
 from asyncrl.presets.unused import unused_settings
@@ -85,6 +86,8 @@ def make_agent(
         options = kind(**{key: settings.pop(key) for key in kinds_of(kind) if key in settings})
         defaults, head = defaults | options.parts(env.action_space, settings), options.network()
     spec, sigma = {"name": name, **shape, **head}, head.pop("noisy_net_sigma", None)
+    if recipe.family == "A3C":
+        head["has_tanh"] = (defaults | settings)["scale_rewards"]
     memory = head.pop("memory", None) or ("lstm" if recurrent else None)
     if model is not None:
         network, phi = _own_model(model, env, normalize, settings)

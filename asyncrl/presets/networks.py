@@ -21,6 +21,7 @@ from asyncrl.nn import (
 )
 from asyncrl.policies.hybrid import head_width, usual_head
 from asyncrl.presets.features import Features, channels_first
+from asyncrl.presets.old_weights import save_activation
 
 _IMAGE_WIDTH = 256
 _FIRST_VARIANCE_INPUT = -1.26  # Its softplus is 0.25: a deviation of a quarter of the range.
@@ -71,8 +72,15 @@ class NetworkBuilder:
         networks: dict[str, Any] = {"A3C": self.actor_critic, "ACER": self.acer, "DQN": self.dqn}
         return networks.get(family, self.q_function)(**head)
 
-    def actor_critic(self) -> nn.Module:
-        return self._model(Branched(self._policy(), self._head(1, activation=nn.ReLU)))
+    def actor_critic(self, has_tanh: bool) -> nn.Module:
+        """The value has tanh layers, unless raw rewards need ReLU's range.
+
+        ReLU extrapolates, so with rewards below 0 it keeps the policy away from new states.
+        """
+        policy, value = self._policy(), self._head(1, activation=nn.Tanh if has_tanh else nn.ReLU)
+        if self._sizes:
+            save_activation(value)
+        return self._model(Branched(policy, value))
 
     def acer(self) -> nn.Module:
         if isinstance(self._actions, spaces.Discrete):
@@ -149,19 +157,6 @@ class NetworkBuilder:
             layers += [init_normal(nn.Linear(inputs, size), gain), activation()]
             inputs = size
         return layers
-
-
-def add_idle_normalization(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Weights that were trained without a first normalising layer get one that changes nothing."""
-    if f"{prefix}0.count" in state:
-        return
-    old = {key.removeprefix(prefix): state.pop(key) for key in [*state] if key.startswith(prefix)}
-    for key, tensor in old.items():
-        layer, dot, rest = key.partition(".")
-        state[f"{prefix}{int(layer) + 1 if layer.isdigit() else layer}{dot}{rest}"] = tensor
-    idle = RunningNormalization(model[0].mean.shape, math.inf)
-    idle.count.fill_(-1)
-    state.update(idle.state_dict(prefix=f"{prefix}0."))
 
 
 class _SideBySide(nn.Module):
