@@ -21,7 +21,7 @@ from asyncrl.nn import (
 )
 from asyncrl.policies.hybrid import head_width, usual_head
 from asyncrl.presets.features import Features, channels_first
-from asyncrl.presets.old_weights import save_activation
+from asyncrl.presets.old_weights import add_idle_gains, save_activation
 
 _IMAGE_WIDTH = 256
 _FIRST_VARIANCE_INPUT = -1.26  # Its softplus is 0.25: a deviation of a quarter of the range.
@@ -78,6 +78,8 @@ class NetworkBuilder:
         ReLU extrapolates, so with rewards below 0 it keeps the policy away from new states.
         """
         policy, value = self._policy(), self._head(1, activation=nn.Tanh if has_tanh else nn.ReLU)
+        if (is_variance := self._variance_outputs()).any():
+            policy[-2] = _LastPolicyLayer(policy[-2].in_features, is_variance)
         if self._sizes:
             save_activation(value)
         return self._model(Branched(policy, value))
@@ -131,15 +133,15 @@ class NetworkBuilder:
         head = self._head(int(self._actions.n))
         return head.append(q_functions.DiscreteActionValueHead())
 
-    def _policy(self) -> nn.Module:
-        parts = parts_of(self._actions)
-        widths = list(map(head_width, parts))
-        layers = self._head(sum(widths))
-        biases = layers[-1].get_parameter("bias").detach().split(widths)
-        for part, bias in zip(parts, biases, strict=True):
-            if isinstance(part, spaces.Box):
-                bias[len(bias) // 2 :] = _FIRST_VARIANCE_INPUT
+    def _policy(self) -> nn.Sequential:
+        layers = self._head(len(is_variance := self._variance_outputs()))
+        layers[-1].get_parameter("bias").detach()[is_variance] = _FIRST_VARIANCE_INPUT
         return layers.append(usual_head(self._actions))
+
+    def _variance_outputs(self) -> Tensor:
+        """Which of the policy head's inputs set a variance."""
+        parts = [(head_width(x), isinstance(x, spaces.Box)) for x in parts_of(self._actions)]
+        return torch.tensor([is_box and i >= n // 2 for n, is_box in parts for i in range(n)])
 
     def _head(
         self, outputs: int, extra_inputs: int = 0, activation: type = nn.Tanh
@@ -157,6 +159,28 @@ class NetworkBuilder:
             layers += [init_normal(nn.Linear(inputs, size), gain), activation()]
             inputs = size
         return layers
+
+
+class _LastPolicyLayer(nn.Linear):
+    """A linear layer whose variances ignore the state (Schulman et al. 2017, section 6.1).
+
+    One that reads the state shrinks fast, and exploration then ends too soon.
+
+    Attributes:
+        gains: [2, outputs], of the weights and of the bias. With 2, a bias is a log deviation.
+    """
+
+    gains: Tensor
+
+    def __init__(self, inputs: Any, is_variance: Tensor) -> None:
+        super().__init__(inputs, len(is_variance))
+        init_normal(self, _LAST_GAIN)
+        self.register_buffer("gains", torch.stack([1.0 * ~is_variance, 1.0 + is_variance]))
+        self.bias.detach()[is_variance] = _FIRST_VARIANCE_INPUT / 2
+        self.register_load_state_dict_pre_hook(add_idle_gains)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight) * self.gains[0] + self.bias * self.gains[1]
 
 
 class _SideBySide(nn.Module):

@@ -22,6 +22,11 @@ def add_idle_normalization(model: Any, state: dict[str, Tensor], prefix: str, *_
     state.update(idle.state_dict(prefix=f"{prefix}0."))
 
 
+def add_idle_gains(layer: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Weights without a last policy layer's gains had a plain linear layer there."""
+    state.setdefault(f"{prefix}gains", torch.ones_like(layer.gains))
+
+
 def save_activation(layers: nn.Sequential) -> None:
     """The weights say whether every second layer is tanh or ReLU. Older ones had ReLU."""
     layers.register_buffer("has_tanh", torch.tensor(int(isinstance(layers[1], nn.Tanh))))
