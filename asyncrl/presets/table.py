@@ -30,6 +30,7 @@ _FAST: _Settings = {
 }
 _FAST |= {**_DRAWN, "optimizer": {"name": "adam", "eps": 1e-5}}
 _RMSPROP: _Settings = {"name": "rmsprop-eps-inside-sqrt", "eps": 0.1, "alpha": 0.99}
+_TUNED = _FAST | {"lr": 5e-4, "gae_lambda": 0.97, "optimizer": _RMSPROP | {"eps": 1e-5}}
 _PAPER: _Settings = {"lr": 7e-4, "t_max": 5, "max_grad_norm": 40.0, "optimizer": _RMSPROP}
 _PAPER["phi"] = papers.scale_pixels
 _Q: _Settings = {
@@ -54,6 +55,7 @@ _DQN_FOR_ATARI: _Settings = {
 _DQN_FOR_ATARI |= {"final_epsilon": 0.01}
 
 PRESETS: dict[str, dict[str, Preset]] = {
+    "tuned": {"a3c": Preset(fast_network, _TUNED, ("lr",))},
     "fast": {
         "a3c": Preset(fast_network, {**_FAST, "gae_lambda": FastA3C.gae_lambda}, ("lr", "beta")),
         "impala": Preset(

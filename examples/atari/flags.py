@@ -29,6 +29,7 @@ class AtariFlags(ScriptFlags):
     """The flags that all the scripts have. Each script adds its own."""
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
+    unnamed_preset: ClassVar[str | None] = None  # That of a saved agent which names none.
     left_out = ("max_updates",)
 
     workers: int | None = setting(None, "optional; as --processes", 1, 512, flag="", words=AUTO)
@@ -72,6 +73,8 @@ class AtariFlags(ScriptFlags):
         if foreign := [name for name in saved if name not in cls.flags()]:
             flag = foreign[0].replace("_", "-")
             raise ValueError(f"{source} is from another script, which has --{flag}; use that one.")
+        if cls.unnamed_preset and (saved or given.get("load")):
+            saved["preset"] = saved.get("preset") or cls.unnamed_preset
         flags = saved | given
         for name in ("mirror", "ray"):  # A run from elsewhere does not choose where we connect.
             trust.trust_address(name, given.get(name))

@@ -1,7 +1,7 @@
 """Train A3C on an Atari game, or evaluate a trained agent.
 
 train_a3c.py 16 --env Breakout
-train_a3c.py 2 --env Pong --preset fast --steps 1e6
+train_a3c.py 16 --env Pong --steps 1e6
 train_a3c.py --resume results/RUN
 train_a3c.py --demo --load results/RUN
 """
@@ -18,18 +18,42 @@ from asyncrl.experiments import LinearInterpolationHook
 from asyncrl.optimizers import SharedRMSpropEpsInsideSqrt
 from asyncrl.presets import FastA3C, papers
 
+PAPER = {"lr": 7e-4, "t_max": 5, "steps": 80_000_000, "eval_n_steps": 125_000}
 FAST = {name: getattr(FastA3C, name) for name in ("t_max", "beta", "lr", "envs_per_worker")}
-FAST |= {"steps": 5_000_000, "eval_n_steps": 10_000}
+FAST |= {"steps": 5_000_000}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Flags(AtariFlags):
-    presets: ClassVar = {"fast": FAST}
+    presets: ClassVar = {"paper": PAPER, "fast": FAST}
+    unnamed_preset = "paper"
 
-    preset: Literal["fast"] | None = setting(None, "the tuned recipe, not the paper's")
+    preset: Literal["tuned", "paper", "fast"] = setting("tuned", "the recipe")
     beta: float = setting(0.01, "the weight of the entropy bonus")
     use_lstm: bool = setting(False, "put an LSTM of 256 cells before the heads")
     load_pretrained: bool = setting(False, "evaluate the included agent for --env")
+
+    lr: float = 5e-4
+    t_max: int = 32
+    steps: int = 10_000_000
+    eval_n_steps: int | None = 10_000
+
+
+def tuned_recipe(args: Flags, env: Env) -> tuple[A3C, list[Any]]:
+    """The paper's algorithm and layers, on a centred input and with long rollouts."""
+    model = FastA3C(recurrent=args.use_lstm).make_network(env)
+    agent = A3C(
+        model,
+        SharedRMSpropEpsInsideSqrt(model.parameters(), lr=args.lr, eps=1e-5, alpha=0.99),
+        t_max=args.t_max,
+        gamma=0.99,
+        gae_lambda=0.97,
+        beta=args.beta,
+        max_grad_norm=40.0,
+        recurrent=args.use_lstm,
+        backend=args.backend,
+    )
+    return agent, [LinearInterpolationHook(args.steps, args.lr, 0, set_learning_rate)]
 
 
 def paper_recipe(args: Flags, env: Env) -> tuple[A3C, list[Any]]:
@@ -56,7 +80,7 @@ def fast_recipe(args: Flags, env: Env) -> tuple[A3C, list[Any]]:
 
 def main() -> None:
     args = Flags.read(__doc__)
-    run(args, fast_recipe if args.preset == "fast" else paper_recipe)
+    run(args, {"tuned": tuned_recipe, "paper": paper_recipe, "fast": fast_recipe}[args.preset])
 
 
 if __name__ == "__main__":

@@ -11,10 +11,10 @@ from typing import Any
 from stopwatch import REPLAY_START, Stopwatch
 
 EXAMPLES = {
-    "compiled": ["train_a3c"],
-    "torch": ["train_a3c", "--backend", "torch"],
-    "fast": ["train_a3c", "--preset", "fast"],
-    "lstm": ["train_a3c", "--use-lstm"],
+    "compiled": ["train_a3c", "--preset", "paper"],
+    "torch": ["train_a3c", "--preset", "paper", "--backend", "torch"],
+    "tuned": ["train_a3c"],
+    "lstm": ["train_a3c", "--preset", "paper", "--use-lstm"],
     "acer": ["train_acer", "--replay-start-size", str(REPLAY_START)],
 }
 
