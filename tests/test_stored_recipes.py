@@ -20,7 +20,8 @@ def recipe(save):
     settings = json.loads((save / "manifest.json").read_text())["settings"]
     assert [settings[x] for x in ("t_max", "gae_lambda", "beta")] == [16, 0, 0.1]
     assert not any(settings[x] for x in ("batch_envs", "scale_rewards"))
-    assert torch.load(save / "optimizer.pt")["param_groups"][0]["lr"] == 1e-3
+    (group,) = torch.load(save / "optimizer.pt")["param_groups"]
+    assert (group["lr"], tuple(group["betas"])) == (1e-3, (0.9, 0.999))
     weights = torch.load(save / "model.pt")
     assert weights.get("0.count", -1) == -1  # Nothing is standardised.
     assert not any(x for name, x in weights.items() if name.endswith("has_tanh"))

@@ -27,7 +27,10 @@ class Recipe(NamedTuple):
 # No max_grad_norm, and no loss per step: each misweighs a last rollout, which biases the values.
 _POLICY = {"gamma": 0.99, "act_deterministically": None}
 _A3C = {**_POLICY, "lr": 1e-3, "t_max": 32}
-_A3C_FOR_VECTORS = {"gae_lambda": 0.95, "beta": 0.003}
+# Momentum makes the values swing, since one rollout's errors all have one sign.
+_NO_MOMENTUM = {"optimizer": {"name": "adam", "betas": (0.0, 0.99)}}
+_A3C_FOR_VECTORS = {**_NO_MOMENTUM, "lr": 1.5e-3, "t_max": 64, "gae_lambda": 0.98, "beta": 0.004}
+_A3C_FOR_BOX = {"gae_lambda": 0.95, "beta": 0.0}
 _ACER = {**_POLICY, "lr": 2e-4, "t_max": 20, "beta": 0.005}
 _ACER |= {"n_times_replay": 4, "replay_start_size": 1000, "normalize_loss_by_steps": False}
 _ACER_FOR_BOX = {"lr": 1e-3, "beta": 0.0, "use_Q_opc": True}
@@ -36,12 +39,12 @@ _IMPALA_FOR_VECTORS = {"trace_lambda": 0.95, "beta": 0.003}
 _PPO = {**_POLICY, "lr": 3e-4, "value_func_coef": 0.5, "max_grad_norm": 0.5}
 _Q = {"lr": 5e-4, "t_max": 5, "gamma": 0.99}
 _Q |= {"target_update_interval": 1000, "final_exploration_steps": 100_000}
-_DQN = {"lr": 1e-3, "gamma": 0.98, "double": True, "replay_start_size": 500}
+_DQN = {"lr": 1e-3, "gamma": 0.99, "double": True, "replay_start_size": 500}
 _DQN |= {"minibatch_size": 64, "update_interval": 2, "target_update_interval": 200}
-_DQN_FOR_BOX = {"gamma": 0.99, "update_interval": 1}
+_DQN_FOR_BOX = {"update_interval": 1}
 
 RECIPES = {
-    "a3c": Recipe("a3c:A3C", "A3C", _A3C, _A3C_FOR_VECTORS),
+    "a3c": Recipe("a3c:A3C", "A3C", _A3C, _A3C_FOR_VECTORS, _A3C_FOR_BOX),
     "acer": Recipe("acer:ACER", "ACER", _ACER, {}, _ACER_FOR_BOX),
     "one-step-q": Recipe("async_q:OneStepQ", "Q-learning", _Q),
     "one-step-sarsa": Recipe("async_q:OneStepSarsa", "Q-learning", _Q),

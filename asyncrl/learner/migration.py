@@ -13,7 +13,8 @@ from asyncrl.typed import kinds_of
 
 # The defaults that have changed since, outside Atari and the presets.
 _USUAL: dict[str, Config] = {
-    "a3c": {"gae_lambda": 1.0, "beta": 0.01},
+    "a3c": {"gae_lambda": 1.0, "beta": 0.01, "lr": 1e-3, "t_max": 32, "optimizer": "adam"},
+    "dqn": {"gamma": 0.98},
     "acer": {"beta": 0.05},
     "impala": {"trace_lambda": 1.0, "beta": 0.01},
 }

@@ -42,7 +42,7 @@ def make_agent(
     normalize: bool | None = None,
     model: Any = None,
     encoder: Any = None,
-    optimizer: Any = "adam",
+    optimizer: Any = None,
     **settings: Any,
 ) -> Any:
     """Build an agent, its network and a shared optimizer from the env's spaces.
@@ -58,7 +58,7 @@ def make_agent(
         model: Your function of (observation_space, action_space), which returns the whole network.
         encoder: Or one that returns its body, whose features [batch, width] feed the usual heads.
         optimizer: "adam", "rmsprop" or "rmsprop-eps-inside-sqrt"; or a dict of such a `name` and
-            its other arguments.
+            its other arguments. None: Adam, which for A3C on vectors has no momentum.
         settings: For the agent's constructor, in place of the defaults. ACER also takes
             `replay_capacity`. DQN takes that, `dueling`, `c51`, `memory`, `noisy_net_sigma`,
             `prioritized`, `num_steps`, `start_epsilon`, `final_epsilon`, `final_exploration_steps`,
@@ -106,6 +106,8 @@ def make_agent(
 
     defaults |= {"phi": phi, "recurrent": bool(memory) or isinstance(network, Recurrent)}
     lr = defaults["lr"] if lr is None else real_number("lr", lr)
+    usual_optimizer = defaults.pop("optimizer", "adam")
+    optimizer = usual_optimizer if optimizer is None else optimizer
     accepted = kinds_of(*_constructors(algorithm))
     settings = {key: value for key, value in defaults.items() if key in accepted} | settings
     agent = agent_class(algorithm)(network, _make_optimizer(optimizer, network, lr), **settings)

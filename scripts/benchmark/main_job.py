@@ -15,4 +15,6 @@ def make_env(index: int, test: bool) -> Any:
 
 
 def make_agent_and_hooks(steps: int) -> tuple[Any, list[Any]]:
-    return paper_recipe(Flags(steps=steps, backend="compiled"), make_env(0, False))
+    return paper_recipe(
+        Flags(lr=7e-4, t_max=5, steps=steps, backend="compiled"), make_env(0, False)
+    )

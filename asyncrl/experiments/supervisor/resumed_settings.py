@@ -20,7 +20,7 @@ def load_for_resume(agent: Agent, save: Path, state: RunState) -> None:
     So a hook's change survives, and so does the recipe of a run whose defaults have changed.
     """
     given = {place: place.get(agent) for place in find_numbers(agent)}
-    defaulted = {x.key for x, value in given.items() if agent.defaulted.get(x.key, ...) == value}
+    defaulted = {x.key for x in given if agent.defaulted.get(x.key, ...) == x.holder(agent)[x.key]}
     agent.load(save)
     saved = read_manifest(save)["settings"]
     for name in defaulted.intersection(agent.hyperparameters) - saved.keys():
