@@ -75,6 +75,11 @@ def observation_reader(space: Any, path: Path = ()) -> Reader:
     return lambda value: value
 
 
+def holds_only_arrays(space: Any) -> bool:
+    """If so, its observations can be stacked."""
+    return all(isinstance(x, NUMERIC) for _, x in fields(space))
+
+
 def _has_numbers(space: Any) -> bool:
     return any(isinstance(x, NUMERIC) for _, x in fields(space))
 

@@ -32,6 +32,11 @@ def as_single(env: Any) -> Any:
     return _First(env) if isinstance(env, VectorEnv) else env
 
 
+def is_of_a_vector(env: Any) -> bool:
+    """Whether `as_single` made it from a vector env."""
+    return isinstance(env, _First | _FirstOfSync)
+
+
 def as_batch(space: Any, members: list[Any]) -> Any:
     empty: Any = create_empty_array(space, len(members))
     return concatenate(space, members, empty)

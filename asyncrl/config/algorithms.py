@@ -17,6 +17,7 @@ class Recipe(NamedTuple):
     settings: dict[str, Any]
     for_vectors: Mapping[str, Any] = {}
     for_box_actions: Mapping[str, Any] = {}
+    for_batches: Mapping[str, Any] = {}  # From a vector env, all of whose envs fill one update.
 
     def defaults(self, is_vector: bool, is_box: bool) -> dict[str, Any]:
         """`is_vector` says that the observations hold no image."""
@@ -44,7 +45,7 @@ _DQN |= {"minibatch_size": 64, "update_interval": 2, "target_update_interval": 2
 _DQN_FOR_BOX = {"update_interval": 1}
 
 RECIPES = {
-    "a3c": Recipe("a3c:A3C", "A3C", _A3C, _A3C_FOR_VECTORS, _A3C_FOR_BOX),
+    "a3c": Recipe("a3c:A3C", "A3C", _A3C, _A3C_FOR_VECTORS, _A3C_FOR_BOX, {"t_max": 8}),
     "acer": Recipe("acer:ACER", "ACER", _ACER, {}, _ACER_FOR_BOX),
     "one-step-q": Recipe("async_q:OneStepQ", "Q-learning", _Q),
     "one-step-sarsa": Recipe("async_q:OneStepSarsa", "Q-learning", _Q),

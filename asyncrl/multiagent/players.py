@@ -71,7 +71,7 @@ class Players(Agent):
         for i, agent in enumerate(self._agents.values() if self.training else ()):
             # Teammates share a replay buffer, which tells episodes apart by this index.
             agent.env_index = self.env_index * len(self._agents) + i
-            agent.run_step = self.run_step
+            agent.run_step, agent.worker_count = self.run_step, self.worker_count
             agent.note_run_step()
         self._waiting.update(obs.turns)
         return {player: self._agents[player].act(*turn) for player, turn in obs.turns.items()}

@@ -26,7 +26,7 @@ from asyncrl.presets.parts import AcerOptions, DqnOptions
 from asyncrl.presets.sizes import build_if_it_fits, checked_sizes
 from asyncrl.presets.unused import unused_settings
 from asyncrl.typed import converted, is_plain, kinds_of, typed
-from asyncrl.vector_envs import as_single
+from asyncrl.vector_envs import as_single, is_of_a_vector
 
 _OPTIONS: dict[str, Any] = {"ACER": AcerOptions, "DQN": DqnOptions}  # By family.
 
@@ -80,6 +80,8 @@ def make_agent(
 
     is_vector = not has_images(env.observation_space)
     defaults, head = recipe.defaults(is_vector, is_box), {}
+    if is_of_a_vector(env) and not recurrent:
+        defaults |= recipe.for_batches
     is_chosen, is_own = normalize is not None, model is not None or encoder is not None
     normalize = shape["normalize"] = bool(normalize) if is_chosen else is_vector and not is_own
     if kind := _OPTIONS.get(recipe.family):

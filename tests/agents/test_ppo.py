@@ -302,3 +302,23 @@ def test_it_learns_from_a_vector_env(tmp_path, recurrent):
 def test_a_run_too_short_for_one_batch_says_so(tmp_path, caplog):
     train_agent_with_evaluation(make_ppo(), Cue(), 100, None, 1, 1000, tmp_path)
     assert "PPO made no update" in caplog.text
+
+
+class Queue(gym.Env):
+    observation_space = gym.spaces.Sequence(gym.spaces.Discrete(3), stack=True)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        return np.zeros(self.np_random.integers(1, 5), int), float(action), False, False, {}
+
+
+def test_envs_whose_observations_cannot_be_stacked_play_in_turn(tmp_path):
+    model = heads(1, 2)
+    optimizer, sizes = SharedAdam(model.parameters(), 0.01), lambda obs: np.float32([len(obs)])
+    agent = PPO(model, optimizer, phi=sizes, update_interval=64, gamma=0)
+    train(tmp_path, agent=agent, make_env=lambda *_: Queue(), steps=640, envs_per_worker=2)
+    assert model(torch.ones(1, 1))[0].probs[0, 1] > 0.8

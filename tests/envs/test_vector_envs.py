@@ -237,8 +237,7 @@ def test_a_vector_env_that_cannot_be_made_is_explained(env, arguments, message):
 
 
 def test_an_id_with_num_envs_trains_resumes_and_plays(tmp_path):
-    settings = {"env_args": {"num_envs": 64}, "t_max": 8, "lr": 3e-3}
-    learner = Learner("a3c", "CartPole-v1", outdir=tmp_path, **settings)
+    learner = Learner("a3c", "CartPole-v1", outdir=tmp_path, env_args={"num_envs": 16})
     learner.learn(20_000, workers=1, eval_interval=20_000, eval_episodes=2)
     (learner := Learner.load(tmp_path)).learn(20_000)
     assert read_table(tmp_path / "episodes.csv")[-1]["step"] > 39_000

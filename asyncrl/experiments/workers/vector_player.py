@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from asyncrl import hybrid, masks
 from asyncrl.episodes import Game, Steps, action_converter, game_goes_on, game_of
 from asyncrl.errors import MisfitError
-from asyncrl.observations import NUMERIC, fields, observation_reader, space_seen_by
+from asyncrl.observations import fields, holds_only_arrays, observation_reader, space_seen_by
 from asyncrl.trees import leaves, map_leaves, put_row, rows_of
 from asyncrl.vector_envs import Info, Vector, as_batch, info_of
 
@@ -37,7 +37,7 @@ class VectorPlayer:
     def __init__(self, env: Any, agent: Any) -> None:
         self.env, self._vector, count = env, Vector(env), env.num_envs
         self.observation_space = space = space_seen_by(agent, env.single_observation_space)
-        if not all(isinstance(x, NUMERIC) for _, x in fields(space)):
+        if not holds_only_arrays(space):
             raise MisfitError(f"A vector env must give arrays, not {space}; pass a single env.")
         self._read, self._read_one = map(observation_reader, (batch_space(space, count), space))
         self._space = env.single_action_space

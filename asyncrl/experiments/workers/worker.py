@@ -25,6 +25,7 @@ from asyncrl.experiments.workers.evaluator import ENV, TRAINING, Evaluator, env_
 from asyncrl.experiments.workers.learner import pace, pretrain
 from asyncrl.experiments.workers.rollout_learner import LocalOutbox
 from asyncrl.experiments.workers.vector_player import VectorPlayer
+from asyncrl.observations import holds_only_arrays
 from asyncrl.replay_buffers.rollout import Outbox
 from asyncrl.trees import copied
 from asyncrl.utils.seeds import derive_seed, seed_generators, separate_stream
@@ -305,7 +306,8 @@ class Worker(Evaluator):
                 return
             self._env_facts.note_wrappers(env)
             self._players.append(Player(env, self._settings.max_episode_len, agent))
-        agent.env_count = agent.batched_envs(count)
+        can_stack = holds_only_arrays(self._players[0].observation_space)
+        agent.env_count = agent.batched_envs(count) if can_stack else 1
 
     def _checkpoint(self, step: int) -> None:
         self._share_settings(step)
