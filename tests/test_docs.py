@@ -72,10 +72,10 @@ def test_ones_own_loss_teaches_the_extra_head():
     env, *programs = blocks("your-own.md", "python")
     Path("my_env.py").write_text(env)
     Path("mine.py").write_text(next(x for x in programs if "def extra_loss" in x))
-    model = runpy.run_path("mine.py", run_name="__main__")["learner"].agent.model
+    agent = runpy.run_path("mine.py", run_name="__main__")["learner"].agent
     # The coin is 2 or 1 to the left, or 1 or 2 to the right, and each step goes toward it.
-    predicted = model(torch.tensor([[-2], [-1], [1], [2]]) / 3)[2][range(4), [0, 0, 1, 1]]
-    assert predicted.tolist() == pytest.approx([-0.05, 1, 1, -0.05], abs=0.3)
+    predicted = agent.model(torch.tensor([[-2], [-1], [1], [2]]) / 3)[2][range(4), [0, 0, 1, 1]]
+    assert (predicted * agent.reward_unit).tolist() == pytest.approx([-0.05, 1, 1, -0.05], abs=0.3)
 
 
 @pytest.mark.slow

@@ -78,7 +78,7 @@ def test_a_policy_that_must_be_random_is_judged_saved_and_played_so(tmp_path, ca
 
 
 def test_the_likeliest_action_is_kept_where_it_is_better():
-    learner = Learner("a3c", Cue, gamma=0, beta=1.0, lr=0.003)
+    learner = Learner("a3c", Cue, gamma=0, beta=1.0, lr=0.003, scale_rewards=False)
     history = learner.learn(3000, workers=1, eval_interval=3000, verbose=False)
     assert np.mean([x.score for x in history.episodes[-50:]]) < 9
     assert history.evaluations[-1].mean == 10

@@ -10,6 +10,7 @@ from toys import Cue, OneState, read_table, train
 
 from asyncrl import presets
 from asyncrl.agents import ACER
+from asyncrl.experiments import LinearInterpolationHook
 from asyncrl.nn import ConcatObsAndAction
 from asyncrl.optimizers import SharedAdam
 from asyncrl.policies import ACERContinuousActionHead, GaussianHeadWithFixedCovariance
@@ -44,9 +45,8 @@ def test_a_time_limit_bootstraps(tmp_path, algorithm, backend):
     options = {"make_env": lambda *_: gym.wrappers.TimeLimit(OneState(), 5), "processes": 1}
     train(tmp_path, agent=agent, steps=1000 if algorithm == "acer" else 4000, **options)
     output = agent.model(torch.ones(1, 2))
-    assert (output.max if algorithm in Q_AGENTS else output[-1]).item() == pytest.approx(
-        10, abs=0.4
-    )
+    value = output.max if algorithm in Q_AGENTS else output[-1]
+    assert value.item() * agent.reward_unit == pytest.approx(10, abs=0.4)
 
 
 class Hazard(OneState):
@@ -64,10 +64,15 @@ def test_the_defaults_give_rare_endings_their_full_weight(tmp_path, algorithm):
     options |= {"update_interval": 512, "epochs": 2} if algorithm == "ppo" else {}
     agent = make_agent(algorithm, Hazard(), lr=1e-3, **options)
     steps = 15_000 if algorithm == "acer" else 40_000
-    train(tmp_path, agent=agent, make_env=lambda *_: Hazard(), steps=steps, processes=1)
+
+    def set_rate(env, agent, rate):  # It falls, so that the last value is a mean over many games.
+        agent.optimizer.param_groups[0]["lr"] = rate
+
+    hooks = {"global_step_hooks": [LinearInterpolationHook(steps, 1e-3, 0, set_rate)]}
+    train(tmp_path, agent=agent, make_env=lambda *_: Hazard(), steps=steps, processes=1, **hooks)
     output = agent.model(torch.ones(1, 2))
     value = output.max if algorithm in Q_AGENTS else output[-1]
-    assert value.item() == pytest.approx(1 / (1 - 0.99 * 0.98), rel=0.25)
+    assert value.item() * agent.reward_unit == pytest.approx(1 / (1 - 0.99 * 0.98), rel=0.25)
 
 
 class Recall(Cue):
@@ -117,7 +122,8 @@ def test_one_step_q_alone_values_the_ledge_as_if_it_never_slipped(tmp_path, algo
     random_play = {"final_epsilons": [1], "final_epsilon_probs": [1]}
     agent = quick_agent(algorithm, Ledge(), lr=1e-3, gamma=1, **random_play)
     train(tmp_path, agent=agent, make_env=lambda *_: Ledge(), steps=10_000, processes=1)
-    assert agent.model(torch.eye(2)).q_values[0, 1].item() == pytest.approx(value, abs=0.5)
+    found = agent.model(torch.eye(2)).q_values[0, 1].item()
+    assert found * agent.reward_unit == pytest.approx(value, abs=0.5)
 
 
 class Corridor(gym.Env):
@@ -137,15 +143,15 @@ class Corridor(gym.Env):
 @pytest.mark.parametrize("algorithm", Q_AGENTS)
 def test_n_step_q_alone_carries_a_reward_back_with_no_new_target(tmp_path, algorithm):
     agent = quick_agent(algorithm, Corridor(), gamma=1, target_update_interval=10**6)
-    nn.init.zeros_(agent.target_model[0][-2].weight)
+    nn.init.zeros_(agent.target_model[-1][-2].weight)
     train(tmp_path, agent=agent, make_env=lambda *_: Corridor(), steps=2000, processes=1)
-    first = agent.model(torch.eye(6)).q_values[0].item()
+    first = agent.model(torch.eye(6)).q_values[0].item() * agent.reward_unit
     assert first == pytest.approx(float(algorithm == "n-step-q"), abs=0.1)
 
 
 def test_replay_learns_from_too_few_steps_for_its_twin(tmp_path):
     def chance_of_the_right_action(name, **options):
-        agent = quick_agent("acer", Cue(), lr=1e-3, gamma=0, **options)
+        agent = quick_agent("acer", Cue(), lr=1e-3, gamma=0, normalize=False, **options)
         train(tmp_path / name, agent=agent, steps=400, processes=1)
         return agent.model(torch.eye(2))[0].probs.diagonal().mean().item()
 
@@ -234,8 +240,8 @@ def test_normalisation_finds_a_cue_that_is_lost_in_its_offset(tmp_path):
         space = spaces.Box(-np.inf, np.inf, (2,))
         return gym.wrappers.TransformObservation(Cue(), lambda x: 500 + x / 10, space)
 
-    assert best_score(tmp_path / "with", "a3c", make_env, 10, 3000, normalize=True, gamma=0) == 10
-    assert best_score(tmp_path / "without", "a3c", make_env, 10, 3000, gamma=0) < 7
+    assert best_score(tmp_path / "with", "a3c", make_env, 10, 3000, gamma=0) == 10
+    assert best_score(tmp_path / "raw", "a3c", make_env, 10, 3000, normalize=False, gamma=0) < 7
 
 
 def test_acer_on_pendulum_with_a_fixed_variance_and_the_trust_region(tmp_path):

@@ -68,6 +68,7 @@ def off_policy_pair(kind, backend, **options):
     env.action_space = gym.spaces.Box(-2, 1, (2,)) if kind == "box" else gym.spaces.Discrete(3)
     settings = {"hidden_sizes": [6], "recurrent": kind == "lstm", "t_max": 4, "backend": backend}
     settings |= {"gamma": 0.8, "beta": 0.3, "trace_lambda": 1, "rho_bar": 1.5, "c_bar": 0.9}
+    settings |= {"normalize": False, "scale_rewards": False}
     pair = [presets.make_agent("impala", env, **settings, **options) for _ in range(2)]
     for weight in [*pair[0].model.parameters(), *pair[1].model.parameters()]:
         torch.nn.init.normal_(weight, std=0.3)

@@ -117,6 +117,7 @@ class Gate(gym.Env):
 def test_the_target_takes_the_best_legal_action(tmp_path, variant, backend):
     """Nothing ever lowers the illegal action's first value, 50."""
     options = {"gamma": 0.5, "backend": backend, "target_update_interval": 20, "lr": 0.02}
+    options |= {"normalize": False, "scale_rewards": False}
     if variant == "one-step-q":
         agent = presets.make_agent(variant, Gate(), hidden_sizes=[], t_max=1, **options)
     else:

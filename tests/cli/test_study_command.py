@@ -88,7 +88,7 @@ def test_more_adds_only_what_is_missing_and_a_change_is_refused(cli):
     more = f"study a3c {PAYS} --seeds 0,7 --vary env_args.pay=3.0,5 --outdir s"
     table = cli(f"{more} --keep-checkpoints 1")
     assert len(stamps()) == 4 and before.items() < stamps().items()
-    assert "a3c env_args.pay=3.0" in table and "a3c env_args.pay=5" in table
+    assert "pay=3  a3c  " in table and "pay=5  a3c  " in table
     assert "steps=40, not steps=41" in cli(f"{more} --steps 41", fails=True)
     other = f"study a3c {PAYS} --vary env_args.pay=8,9 --lr 0.1 --outdir s"
     assert "the default lr, not lr=0.1" in cli(other, fails=True)

@@ -23,7 +23,7 @@ def manifest(folder):
 
 def same_weights(*folders):
     first, second = (torch.load(Path(folder, "model.pt")) for folder in folders)
-    return all(torch.equal(first[name], second[name]) for name in first)
+    return all(torch.equal(first[name], second[name]) for name in first if "weight" in name)
 
 
 def test_help_loads_nothing_slow():

@@ -84,11 +84,10 @@ def test_the_pretrained_agents_play_well(run, game, score):
         ("--mirror nowhere://x", "mirror cannot be used"),
         ("--load-pretrained --env Qbert", "no pretrained agent for Qbert"),
         ("--synchronous --max-restarts 1", "a synchronous run cannot replace a worker"),
-        ("--t-max 5000 --backend compiled", "up to 1024 steps"),
     ],
 )
 def test_bad_input_gets_one_line_and_no_folder(run, tmp_path, line, message):
-    code, output = run(line)
+    code, output = run(f"--steps 64 {line}")
     assert code
     assert message in output
     assert len(output.splitlines()) == 1

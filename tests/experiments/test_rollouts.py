@@ -67,11 +67,11 @@ def test_a_queue_is_bounded_and_fair():
 def test_weights_reach_a_running_actor(backend):
     learner, other = (presets.make_agent("impala", Cue(), backend=backend) for _ in range(2))
     actor = tasks.unpack(tasks.pack(other.make_remote_actor()))
-    torch.nn.init.normal_(actor.model[0].child_modules[0][-2].weight, std=9)
+    torch.nn.init.normal_(actor.model[-1].child_modules[0][-2].weight, std=9)
     with actor.eval_mode():
         for action in (0, 1, 0):
-            learner.model[0].child_modules[0][-2].bias.data[action] += 2 * action + 99
-            learner.model[0].child_modules[0][-2].bias.data[1 - action] = 0
+            learner.model[-1].child_modules[0][-2].bias.data[action] += 2 * action + 99
+            learner.model[-1].child_modules[0][-2].bias.data[1 - action] = 0
             tasks.write_weights(actor.model, tasks.read_weights(learner.model))
             assert actor.act(np.ones(2, np.float32)) == action
     assert torch.equal(weights(actor), weights(learner))
@@ -113,7 +113,7 @@ def test_ape_x_actors_give_each_transition_its_first_priority(backend):
 )
 def test_a_dqn_learner_stores_what_the_actor_would_have(env, options):
     options |= {"replay_start_size": 10**4, "start_epsilon": 0, "final_epsilon": 0}
-    learner = presets.make_agent("dqn", env, **options)
+    learner = presets.make_agent("dqn", env, normalize=False, **options)
     local, player = copy.deepcopy(learner), Player(copy.deepcopy(env), None)
     player.reset(0)
     for agent in (learner, local):

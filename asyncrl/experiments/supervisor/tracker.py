@@ -39,9 +39,9 @@ class Tracker:
 
     def open(self, job: Job) -> None:
         manifest = job.agent.make_manifest()
-        agent = {"class": manifest["agent"], **manifest["recipe"], **manifest["settings"]}
+        recipe = {"class": manifest["agent"], **manifest["recipe"], **manifest["settings"]}
         self._mlflow, self._settings = import_mlflow(), dataclasses.asdict(job.settings)
-        self._settings |= {f"agent.{name}": x for name, x in agent.items()}
+        self._settings |= {f"agent.{name}": x for name, x in recipe.items()}
         self._thread.start()
 
     def write(self, step: int, **groups: Mapping[str, float]) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -90,7 +91,8 @@ def _without_the_env(plan: PlannedRun) -> str:
     label = f"{plan.variant} "
     for key, value in flat(plan.config).items():
         if _is_of_the_env(name_of_setting(key)):
-            label = label.replace(f" {describe(key, value)} ", " ", 1)
+            text = re.escape(describe(key, value).removesuffix(".0"))  # 3 and 3.0 are one run.
+            label = re.sub(rf" {text}(\.0)? ", " ", label, count=1)
     return label[:-1]
 
 
