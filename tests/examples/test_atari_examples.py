@@ -24,7 +24,7 @@ def demo_mean(output):
     "recipe",
     [
         "",
-        "--backend torch",
+        "--preset paper --backend torch",
         "--preset fast --envs-per-worker 2 --use-lstm",
         "--use-lstm --synchronous",
     ],

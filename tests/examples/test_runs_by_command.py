@@ -91,8 +91,19 @@ def test_a_pretrained_agent_plays_by_command(capfd):
     assert json.loads(capfd.readouterr().out)["mean"] >= 15
 
 
+def test_a_stored_run_that_names_no_preset_has_the_papers(run, tmp_path):
+    assert run("1 --env Pong --steps 5 --preset paper")[0] == 0
+    (path,) = tmp_path.glob("results/*/5_finish/manifest.json")
+    manifest = json.loads(path.read_text())
+    manifest["metadata"]["flags"]["preset"] = None
+    path.write_text(json.dumps(manifest))
+    assert run(f"--demo --load {path.parent} --eval-n-steps 5")[0] == 0
+    assert run(f"--resume {path.parents[1]} --steps 10")[0] == 0
+    assert torch.load(path.parents[1] / "10_finish/optimizer.pt")["param_groups"][0]["eps"] == 0.1
+
+
 def test_the_papers_recipe_is_the_scripts(run, tmp_path):
-    assert run("1 --env Pong --steps 5 --seed 3 --lr 0")[0] == 0
+    assert run("1 --env Pong --steps 5 --seed 3 --lr 0 --preset paper")[0] == 0
     (save,) = tmp_path.glob("results/*/5_finish")
     agent = Learner("a3c", "Pong", preset="paper", seed=3).agent
     torch.testing.assert_close(agent.model.state_dict(), torch.load(save / "model.pt"))
