@@ -31,7 +31,7 @@ _A3C = {**_POLICY, "lr": 1e-3, "t_max": 32}
 # Momentum makes the values swing, since one rollout's errors all have one sign.
 _NO_MOMENTUM = {"optimizer": {"name": "adam", "betas": (0.0, 0.99)}}
 _A3C_FOR_VECTORS = {**_NO_MOMENTUM, "lr": 1.5e-3, "t_max": 64, "gae_lambda": 0.98, "beta": 0.004}
-_A3C_FOR_BOX = {"beta": 0.002}
+_A3C_FOR_BOX = {"gae_lambda": 0.95, "beta": 0.002}
 _ACER = {**_POLICY, "lr": 2e-4, "t_max": 20, "beta": 0.005}
 _ACER |= {"n_times_replay": 4, "replay_start_size": 1000, "normalize_loss_by_steps": False}
 _ACER_FOR_BOX = {"lr": 1e-3, "beta": 0.0, "use_Q_opc": True}
