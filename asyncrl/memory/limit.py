@@ -1,8 +1,10 @@
 """How much memory this job may use."""
 
 import contextlib
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -40,3 +42,9 @@ def require_room(needed: int, steps: str) -> None:
             f"Replay needs {needed / 1e9:,.1f} GB for {steps} steps, but this job has "
             f"{limit / 1e9:,.1f} GB of memory. Lower the buffer's capacity."
         )
+
+
+def release_freed_memory() -> None:
+    """Hand back to the system what glibc keeps for later use."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.kernels.layer import zeros
+from asyncrl.memory.limit import release_freed_memory
 from asyncrl.network.graph import EMBEDDING
 from asyncrl.network.inputs import CPU
 from asyncrl.network.plan import Plan, UnsuitableInputError
@@ -34,6 +35,7 @@ def verified_plan(model: nn.Module, features: Any, gradients: bool = True) -> Pl
     key = id(model), gradients, repr(map_leaves(lambda x: (x.shape, x.dtype), example))
     if (plan := _IN_USE.get(key)) is None or plan.model_watch.changed() or plan.watch.change():
         plan = _IN_USE[key] = _verified(model, example, gradients)
+        release_freed_memory()  # Or each worker would keep the check's copies of the weights.
     return plan
 
 
