@@ -13,7 +13,7 @@ from stopwatch import REPLAY_START, Stopwatch
 EXAMPLES = {
     "compiled": ["train_a3c", "--preset", "paper"],
     "torch": ["train_a3c", "--preset", "paper", "--backend", "torch"],
-    "tuned": ["train_a3c"],
+    "fast": ["train_a3c", "--preset", "fast"],
     "lstm": ["train_a3c", "--preset", "paper", "--use-lstm"],
     "acer": ["train_acer", "--replay-start-size", str(REPLAY_START)],
 }

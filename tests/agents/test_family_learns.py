@@ -183,7 +183,7 @@ BOX = spaces.Box(np.float32([[0, -1]]), np.float32([[4, 1]])), [[3, -1]], [[1, 0
         ("a3c", (spaces.MultiBinary([2, 2]), [[0, 1], [1, 1]], [[1, 0], [1, 0]]), {}),
         ("a3c", BOX, {"backend": "compiled"}),
         ("a3c", BOX, {"backend": "torch"}),
-        ("acer", BOX, {"t_max": 10}),
+        pytest.param("acer", BOX, {"t_max": 10}, marks=pytest.mark.slow),
         pytest.param("acer", BOX, {"t_max": 10, "recurrent": True}, marks=pytest.mark.slow),
     ],
 )

@@ -129,7 +129,7 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_prints_a_command_that_resumes(run, tm
 
     try:
         wait_until(
-            lambda: appears(rb"/80M steps \| [\d,]+/s \| [\d:]+ left \| train \d.* eval \d"), 300
+            lambda: appears(rb"/10M steps \| [\d,]+/s \| [\d:]+ left \| train \d.* eval \d"), 300
         )
         os.killpg(process.pid, signal.SIGINT)
         wait_until(lambda: appears(rb"To go on: .*\n"))
