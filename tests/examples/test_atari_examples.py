@@ -152,11 +152,11 @@ def test_the_fast_preset_learns_pong(run, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_main_job_doubles_a_random_policys_score(run, tmp_path):
+def test_the_main_job_soon_scores_five_times_an_untrained_network(run, tmp_path):
     untrained = demo_mean(run("--demo --eval-n-steps 2e4")[1])
     folder = tmp_path / "run"
-    with job(lambda: run(f"16 --env Breakout --eval-n-steps 1e4 --resume {folder}")) as process:
-        wait_until(lambda: (folder / "scores.txt").exists() and 4e6 in score_steps(folder), 9000)
+    with job(lambda: run(f"16 --env Breakout --resume {folder}")) as process:
+        wait_until(lambda: (folder / "scores.txt").exists() and 5e5 in score_steps(folder), 1800)
         process.terminate()
         exit_code(process)
-    assert demo_mean(run(f"--demo --load {folder} --eval-n-steps 2e4")[1]) >= 2 * untrained
+    assert demo_mean(run(f"--demo --load {folder} --eval-n-steps 2e4")[1]) >= 5 * untrained
