@@ -216,6 +216,10 @@ def compare_ppo(args: argparse.Namespace) -> None:
     subprocess.run([sys.executable, HERE / "ppo_speed.py", str(args.rounds)], check=True)
 
 
+def race_ppo(args: argparse.Namespace) -> None:
+    subprocess.run([sys.executable, HERE / "ppo_score.py", str(args.rounds)], check=True)
+
+
 def train_ppo(args: argparse.Namespace) -> None:
     subprocess.run([PEER_PYTHON, HERE / "peers.py", "Pong", str(args.seconds)], check=True)
 
@@ -236,6 +240,7 @@ MODES = {
     "study": lambda _: subprocess.run([sys.executable, HERE / "study_start.py"], check=True),
     "ppo": train_ppo,
     "ppo-speed": compare_ppo,
+    "ppo-score": race_ppo,
 }
 
 
