@@ -44,12 +44,22 @@ def updates_in(save):
     return int(torch.load(save / "optimizer.pt")["state"][0]["step"])
 
 
+def case(algorithm, mode, backend):
+    """On torch, the quick tier has every agent in one mode, and one agent in every mode."""
+    is_quick = backend == "compiled" or mode == "async" or algorithm == "a3c"
+    return pytest.param(algorithm, mode, backend, marks=() if is_quick else pytest.mark.slow)
+
+
 CASES = [
-    (x, mode) for x in ALGORITHMS for mode in MODES if mode != "sync" or x not in HAVE_A_LEARNER
+    case(algorithm, mode, backend)
+    for backend in ("compiled", "torch")
+    for algorithm in ALGORITHMS
+    for mode in MODES
+    if mode != "sync" or algorithm not in HAVE_A_LEARNER
 ]
 
 
-@pytest.mark.parametrize(("algorithm", "mode"), CASES)
+@pytest.mark.parametrize(("algorithm", "mode", "backend"), CASES)
 def test_it_trains_saves_resumes_and_evaluates(tmp_path, algorithm, mode, backend):
     learner = new_learner(algorithm, folder := tmp_path / "run", backend)
     learn(learner, STEPS, mode)

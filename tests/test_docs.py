@@ -40,21 +40,27 @@ def run_program(capsys):
     return run
 
 
-def run_commands(page):
+def run_commands(page, train_flags=""):
     for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("asyncrl "):
-            main(shlex.split(line)[1:])
+            flags = train_flags if line.startswith("asyncrl train") else ""
+            main(shlex.split(f"{line} {flags}")[1:])
 
 
 @pytest.mark.parametrize(
-    "page", ["tutorial.md", "hard-tasks.md", "learner.md", "training.md", "agents.md", "dqn.md"]
+    "page",
+    [
+        *["tutorial.md", "hard-tasks.md", "training.md", "dqn.md"],
+        *[pytest.param(page, marks=pytest.mark.slow) for page in ("learner.md", "agents.md")],
+    ],
 )
 def test_the_first_program_learns(run_program, page):
     assert run_program(blocks(page, "python")[0]) > 100  # A random policy scores about 22.
 
 
-def test_the_tutorials_commands(capsys):
-    run_commands("tutorial.md")
+@pytest.mark.parametrize("flags", ["--eval-episodes 2", pytest.param("", marks=pytest.mark.slow)])
+def test_the_tutorials_commands(capsys, flags):
+    run_commands("tutorial.md", flags)
     assert float(re.search(r"Mean score: (\S+)", capsys.readouterr().out)[1]) > 100
     assert {"curve.png", "cartpole.gif", "both.png"} <= {path.name for path in Path().iterdir()}
 

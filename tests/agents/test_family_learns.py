@@ -39,6 +39,7 @@ def best_score(outdir, algorithm, make_env, target, steps, synchronous=True, **o
 
 
 @pytest.mark.parametrize("algorithm", ["acer", *Q_AGENTS])  # A3C and PPO have oracles for it.
+@pytest.mark.parametrize("backend", ["compiled", pytest.param("torch", marks=pytest.mark.slow)])
 def test_a_time_limit_bootstraps(tmp_path, algorithm, backend):
     """Were the limit a true end, the value would settle near 2.6."""
     agent = quick_agent(algorithm, OneState(), gamma=0.9, t_max=8, backend=backend)
@@ -244,6 +245,7 @@ def test_normalisation_finds_a_cue_that_is_lost_in_its_offset(tmp_path):
     assert best_score(tmp_path / "raw", "a3c", make_env, 10, 3000, normalize=False, gamma=0) < 7
 
 
+@pytest.mark.slow
 def test_acer_on_pendulum_with_a_fixed_variance_and_the_trust_region(tmp_path):
     """The torque is charged dearly, so the mean, which starts at 1.5, has to come down to 0."""
 

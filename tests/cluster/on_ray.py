@@ -103,7 +103,8 @@ class Mayhem(Callback):
             raise StopRun("solved")
 
 
-@pytest.mark.parametrize("algorithm", ["impala", pytest.param("dqn", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["impala", "dqn"])
 def test_cartpole_is_solved_across_nodes_that_come_and_go(tmp_path, cluster, caplog, algorithm):
     settings = {"prioritized": True} if algorithm == "dqn" else {}
     learner = Learner(algorithm, "CartPole-v1", outdir=tmp_path, **settings)

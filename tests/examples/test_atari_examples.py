@@ -25,7 +25,7 @@ def demo_mean(output):
     [
         "",
         "--preset paper --backend torch",
-        "--preset fast --envs-per-worker 2 --use-lstm",
+        pytest.param("--preset fast --envs-per-worker 2 --use-lstm", marks=pytest.mark.slow),
         "--use-lstm --synchronous",
     ],
 )
@@ -46,7 +46,12 @@ def test_train_extend_and_demo(run, plays_trained_weights, tmp_path, recipe):
     ("script", "flags", "short"),
     [
         ("train_acer.py", "--replay-start-size 20", "--eval-n-runs 1"),
-        ("train_acer.py", "--replay-start-size 20 --use-lstm --preset fast", "--eval-n-runs 1"),
+        pytest.param(
+            "train_acer.py",
+            "--replay-start-size 20 --use-lstm --preset fast",
+            "--eval-n-runs 1",
+            marks=pytest.mark.slow,
+        ),
         ("train_q.py", "--algorithm one-step-sarsa", "--eval-n-steps 50"),
     ],
 )
@@ -106,6 +111,7 @@ def test_monitor_writes_a_video(run, tmp_path):
     assert next(tmp_path.glob("results/*/evaluation-*.mp4")).stat().st_size > 1000
 
 
+@pytest.mark.slow
 def test_the_custom_hook_example(run):
     assert "The entropy bonus ended at 0.0025" in run("", "custom_hook.py")[1]
 

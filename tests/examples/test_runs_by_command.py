@@ -52,11 +52,14 @@ def parts(agent):
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
-        ("train_a3c.py", f"{ATARI} --beta 0.02 --use-lstm"),
+        slow("train_a3c.py", f"{ATARI} --beta 0.02 --use-lstm"),
         ("train_a3c.py", "2 --env Pong --max-frames 200 --eval-n-steps 20 --preset fast --lr 1e-3"),
         slow("train_acer.py", f"{ATARI} {REPLAY} --n-times-replay 1 --replay-capacity 999"),
         slow("train_q.py", f"{ATARI} --algorithm one-step-sarsa"),
-        ("train_dqn.py", f"{ATARI} {REPLAY} --c51 --dueling --update-interval 99 --end-epsilon .2"),
+        slow(
+            "train_dqn.py",
+            f"{ATARI} {REPLAY} --c51 --dueling --update-interval 99 --end-epsilon .2",
+        ),
         ("../gym/train_dqn.py", f"{REPLAY} --eval-n-runs 1 --prioritized-replay"),
         ("../gym/train_dqn.py", f"--env Blackjack-v1 {REPLAY} --explorer boltzmann --dueling"),
         ("../gym/train.py", "acer --env CartPole-v1 --max-episode-len 20 --mode sync --use-lstm"),
