@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tiers import slow
 
 from asyncrl.cli.main import main
 
@@ -50,15 +51,19 @@ def run_commands(page, train_flags=""):
 @pytest.mark.parametrize(
     "page",
     [
-        *["tutorial.md", "hard-tasks.md", "training.md", "dqn.md"],
-        *[pytest.param(page, marks=pytest.mark.slow) for page in ("learner.md", "agents.md")],
+        "tutorial.md",
+        "hard-tasks.md",
+        "training.md",
+        "dqn.md",
+        slow("learner.md"),
+        slow("agents.md"),
     ],
 )
 def test_the_first_program_learns(run_program, page):
     assert run_program(blocks(page, "python")[0]) > 100  # A random policy scores about 22.
 
 
-@pytest.mark.parametrize("flags", ["--eval-episodes 2", pytest.param("", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("flags", ["--eval-episodes 2", slow("")])
 def test_the_tutorials_commands(capsys, flags):
     run_commands("tutorial.md", flags)
     assert float(re.search(r"Mean score: (\S+)", capsys.readouterr().out)[1]) > 100

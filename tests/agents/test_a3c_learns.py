@@ -3,14 +3,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Dict, Discrete, Tuple
+from tiers import slow_on_torch
 from torch import nn
 from toys import Catch, Cue, OneState, heads, make_agent, train
 
 from asyncrl.experiments import eval_performance
 from asyncrl.nn import Branched, InputNormalization
 from asyncrl.policies import SoftmaxCategoricalHead
-
-LONG_ON_TORCH = ["compiled", pytest.param("torch", marks=pytest.mark.slow)]
 
 
 def solves(outdir, agent, make_env, target, steps, interval, games=10):
@@ -19,7 +18,7 @@ def solves(outdir, agent, make_env, target, steps, interval, games=10):
     return (outdir / "successful").exists()
 
 
-@pytest.mark.parametrize("backend", LONG_ON_TORCH)
+@slow_on_torch
 def test_cartpole(tmp_path, backend):
     def tower(outputs):
         return [nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, outputs)]
@@ -30,7 +29,7 @@ def test_cartpole(tmp_path, backend):
     assert solves(tmp_path, agent, lambda *_: gym.make("CartPole-v1"), 475, 400_000, 4000, games=5)
 
 
-@pytest.mark.parametrize("backend", LONG_ON_TORCH)
+@slow_on_torch
 def test_catching_a_ball_from_pixels(tmp_path, backend):
     body = [nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(448, 64), nn.ReLU()]
     model = nn.Sequential(InputNormalization(0, 4 / 255), *body, heads(64, 3))

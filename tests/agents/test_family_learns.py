@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from tiers import slow_on_torch
 from torch import nn
 from toys import Cue, OneState, read_table, train
 
@@ -39,7 +40,7 @@ def best_score(outdir, algorithm, make_env, target, steps, synchronous=True, **o
 
 
 @pytest.mark.parametrize("algorithm", ["acer", *Q_AGENTS])  # A3C and PPO have oracles for it.
-@pytest.mark.parametrize("backend", ["compiled", pytest.param("torch", marks=pytest.mark.slow)])
+@slow_on_torch
 def test_a_time_limit_bootstraps(tmp_path, algorithm, backend):
     """Were the limit a true end, the value would settle near 2.6."""
     agent = quick_agent(algorithm, OneState(), gamma=0.9, t_max=8, backend=backend)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from processes import exit_code, job, wait_until
+from tiers import slow
 from toys import read_table, score_steps
 
 EXAMPLES = Path(__file__).parents[2] / "examples/atari"
@@ -25,7 +26,7 @@ def demo_mean(output):
     [
         "",
         "--preset paper --backend torch",
-        pytest.param("--preset fast --envs-per-worker 2 --use-lstm", marks=pytest.mark.slow),
+        slow("--preset fast --envs-per-worker 2 --use-lstm"),
         "--use-lstm --synchronous",
     ],
 )
@@ -46,12 +47,7 @@ def test_train_extend_and_demo(run, plays_trained_weights, tmp_path, recipe):
     ("script", "flags", "short"),
     [
         ("train_acer.py", "--replay-start-size 20", "--eval-n-runs 1"),
-        pytest.param(
-            "train_acer.py",
-            "--replay-start-size 20 --use-lstm --preset fast",
-            "--eval-n-runs 1",
-            marks=pytest.mark.slow,
-        ),
+        slow("train_acer.py", "--replay-start-size 20 --use-lstm --preset fast", "--eval-n-runs 1"),
         ("train_q.py", "--algorithm one-step-sarsa", "--eval-n-steps 50"),
     ],
 )

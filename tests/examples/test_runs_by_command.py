@@ -1,6 +1,5 @@
 """The examples' runs are ordinary runs, and the examples take hooks."""
 
-import functools
 import json
 import re
 import signal
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tiers import slow
 from toys import score_steps
 
 from asyncrl import Learner, experiments
@@ -20,9 +20,6 @@ REPLAY = "--replay-start-size 50"
 HOOK = "def note(env, agent, step):\n    step % 100 or open('noted', 'a').write(f'{step} ')"
 ELSEWHERE = ("random_seeds", "max_episode_len")  # The command sets these in other ways.
 EXAMPLES = Path(__file__).parents[2] / "examples/atari"
-
-
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def recipe(save):
