@@ -15,7 +15,8 @@ from toys import score_steps
 from asyncrl import Learner, experiments
 from asyncrl.cli.main import main
 
-ATARI = "2 --env Pong --max-frames 200 --eval-n-runs 1"
+# One worker, so that a schedule ends exactly at its last value.
+ATARI = "1 --env Pong --max-frames 200 --eval-n-runs 1"
 REPLAY = "--replay-start-size 50"
 HOOK = "def note(env, agent, step):\n    step % 100 or open('noted', 'a').write(f'{step} ')"
 ELSEWHERE = ("random_seeds", "max_episode_len")  # The command sets these in other ways.
@@ -50,7 +51,7 @@ def parts(agent):
     ("script", "flags"),
     [
         slow("train_a3c.py", f"{ATARI} --beta 0.02 --use-lstm"),
-        ("train_a3c.py", "2 --env Pong --max-frames 200 --eval-n-steps 20 --preset fast --lr 1e-3"),
+        ("train_a3c.py", "1 --env Pong --max-frames 200 --eval-n-steps 20 --preset fast --lr 1e-3"),
         slow("train_acer.py", f"{ATARI} {REPLAY} --n-times-replay 1 --replay-capacity 999"),
         slow("train_q.py", f"{ATARI} --algorithm one-step-sarsa"),
         slow(
