@@ -162,6 +162,26 @@ def test_atari_keeps_its_preset_whatever_else_is_set(algorithm):
     assert remembering.predict(np.zeros((4, 84, 84), np.uint8)) in range(6)
 
 
+@pytest.mark.parametrize("algorithm", ["ppo", "acer", "dqn"])
+def test_atari_is_centred_by_default_and_a_learners_rate_stays(algorithm, tmp_path):
+    settings = {"hidden_sizes": [8], "recurrent": True, "max_episode_len": 5, "backend": "torch"}
+    learner = Learner(algorithm, "Pong", outdir=tmp_path, **settings)
+    first = learner.agent.optimizer.defaults["lr"]
+    learner.learn(5, mode="in-process", eval_interval=100, verbose=False)
+    assert learner.agent.optimizer.param_groups[0]["lr"] == first
+    loaded = Learner.load(tmp_path).agent
+    (background,) = [x for name, x in loaded.model.named_buffers() if name.endswith("mean")]
+    assert (background.shape, background[42, 42], loaded.recurrent) == ((84, 84), 87, True)
+
+
+def test_the_papers_ppo_lets_its_clip_fall_with_its_rate(tmp_path):
+    learner = Learner("ppo", "Pong", preset="paper", outdir=tmp_path, backend="torch")
+    seen = []
+    options = {"mode": "in-process", "eval_interval": 100, "verbose": False}
+    learner.learn(3, hooks=[lambda env, agent, step: seen.append(agent.clip_eps)], **options)
+    assert seen == pytest.approx([0.1, 0.05, 0])
+
+
 def rates(folder):
     return [row["learning_rate"] for row in read_table(folder / "progress.csv")]
 

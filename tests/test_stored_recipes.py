@@ -92,3 +92,15 @@ def test_format_2_holds_none_tuples_and_the_way_to_act(fixtures, tmp_path):
         policy.action_probability(0), [0.2501035, 0.2503942, 0.250036, 0.2494664], atol=1e-6
     )
     assert set(policy.predict([0] * 100)) == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize(("algorithm", "preset"), [("a3c", "fast"), ("dqn", "plain")])
+def test_a_stored_atari_run_that_names_no_preset_keeps_its_own(tmp_path, algorithm, preset):
+    learner = Learner(algorithm, "Pong", outdir=tmp_path, max_episode_len=5, preset=preset)
+    learner.learn(5, mode="in-process", eval_interval=100, verbose=False)
+    config = tomllib.loads((tmp_path / "run.toml").read_text())
+    del config["agent"]["preset"]
+    (tmp_path / "run.toml").write_text(tomli_w.dumps(config))
+    old, loaded = learner.agent, Learner.load(tmp_path).agent
+    assert (str(loaded.model), type(loaded.optimizer)) == (str(old.model), type(old.optimizer))
+    assert loaded.optimizer.defaults == old.optimizer.defaults

@@ -61,7 +61,7 @@ START = {
     "max_episode_len": _OF_THE_RUN["max_episode_len"],
 }
 AGENT = {
-    "preset": Setting("plain, fast, paper or pfrl", shown="fast for a3c and impala on Atari"),
+    "preset": Setting("plain, tuned, fast, paper or pfrl", shown="tuned on Atari, or plain"),
     "model": Setting("your function of (observation_space, action_space)", metavar="MODULE:NAME"),
     "encoder": Setting("or one for the body alone, under the usual heads", metavar="MODULE:NAME"),
     "lr": Setting("the learning rate", metavar="RATE", kind=float),

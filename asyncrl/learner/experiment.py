@@ -253,6 +253,8 @@ class Experiment:
     def _set_up(self, env: Any, to_train: bool) -> None:
         config = self.config = upgraded(self.config, self.spaces, self.is_atari)
         algorithm, stored = config["algorithm"], config["agent"]
+        if self.is_atari:
+            stored = recipes.with_preset(algorithm, stored, is_new=self._source is None)
         if "hidden_sizes" in self._changes:
             stored.pop("hidden_size", None)
         is_repeat = self._source and self._source.path.suffix == ".toml"

@@ -11,18 +11,15 @@ from torch import nn
 
 from asyncrl.agents import A3C
 from asyncrl.checks import real_number, whole_number
-from asyncrl.episodes import Player
 from asyncrl.experiments import LinearInterpolationHook
 from asyncrl.initializers import init_normal
-from asyncrl.nn import Branched, InputNormalization, RecurrentSequential
+from asyncrl.nn import Branched, RecurrentSequential
 from asyncrl.optimizers import SharedAdam
 from asyncrl.policies import SoftmaxCategoricalHead
-from asyncrl.presets.networks import relu_layers
+from asyncrl.presets.centred import CONVOLVED, INPUT_SCALE, centred_body, find_background
 from asyncrl.presets.sizes import build_if_it_fits, checked_sizes
 from asyncrl.typed import typed
-from asyncrl.utils.seeds import derive_seed, last_seed
 
-_BACKGROUND_STEPS = 1000
 _WIDTH = 256
 
 
@@ -57,7 +54,7 @@ class FastA3C:
     max_grad_norm: float | None = 40.0
     envs_per_worker: int = 4
     centre_input: bool = True
-    input_scale: float = 8 / 255
+    input_scale: float = INPUT_SCALE
     hidden_size: int = _WIDTH
     hidden_sizes: Sequence[int] | None = None
     recurrent: bool = False
@@ -105,8 +102,8 @@ class FastA3C:
             raise ValueError(f"FastA3C needs 84x84 byte frames, not {frames}; use wrap_deepmind.")
         if not isinstance(actions, gym.spaces.Discrete):
             raise ValueError(f"FastA3C needs Discrete actions, not {actions}; build your own A3C.")
-        sizes, is_seen = self._sizes(), self.centre_input and hasattr(env, "step")
-        background = _background(env, int(actions.n)) if is_seen else np.zeros(shape[1:])
+        sizes = self._sizes()
+        background = find_background(env) if self.centre_input else np.zeros(shape[1:])
         build = functools.partial(self._network, background, shape[0], sizes, int(actions.n))
         return build_if_it_fits(build, sizes)
 
@@ -114,19 +111,13 @@ class FastA3C:
         return checked_sizes([self.hidden_size] if self.hidden_sizes is None else self.hidden_sizes)
 
     def _network(self, background: Any, frames: int, sizes: list[int], actions: int) -> nn.Module:
-        widths = [2592, *sizes]
+        widths = [CONVOLVED, *sizes]
         dense = widths[:-1] if self.recurrent and len(sizes) > 1 else widths
         policy = nn.Sequential(
             init_normal(nn.Linear(widths[-1], actions), 0.1), SoftmaxCategoricalHead()
         )
         return (RecurrentSequential if self.recurrent else nn.Sequential)(
-            InputNormalization(background, self.input_scale),
-            init_normal(nn.Conv2d(frames, 16, 8, stride=4)),
-            nn.ReLU(),
-            init_normal(nn.Conv2d(16, 32, 4, stride=2)),
-            nn.ReLU(),
-            nn.Flatten(),
-            *relu_layers(dense),
+            *centred_body(background, dense[1:], frames, self.input_scale),
             *([nn.LSTM(dense[-1], widths[-1])] if self.recurrent else []),
             Branched(policy, init_normal(nn.Linear(widths[-1], 1), 0.1)),
         )
@@ -152,16 +143,3 @@ def fast_network(
 ) -> Any:
     shape: Any = {"hidden_size": hidden_size, "hidden_sizes": hidden_sizes, "recurrent": recurrent}
     return FastA3C(**shape, centre_input=centre_input, input_scale=input_scale).make_network(env)
-
-
-def _background(env: gym.Env[Any, Any], n_actions: int) -> np.ndarray[Any, Any]:
-    """Each pixel's median under random play."""
-    seed = derive_seed(last_seed())
-    player, frames = Player(env, max_episode_len=None), []
-    player.reset(seed)
-    for action in np.random.default_rng(seed).integers(n_actions, size=_BACKGROUND_STEPS):
-        player.step(action)
-        frames.append(player.obs[-1].copy())
-        if player.needs_reset:
-            player.reset()
-    return np.median(frames, axis=0)

@@ -12,7 +12,6 @@ from asyncrl import q_functions, wrappers
 from asyncrl.initializers import init_chainer_default
 from asyncrl.nn import Branched, InputNormalization, RecurrentSequential
 from asyncrl.policies import ACERDiscreteActionHead, SoftmaxCategoricalHead
-from asyncrl.presets.fast_a3c import FastA3C
 from asyncrl.presets.sizes import checked_sizes
 
 _ATOMS = 51
@@ -27,7 +26,7 @@ def a3c_network(env: Any, *, recurrent: bool = False) -> nn.Module:
     """Mnih et al. 2016."""
     body = _he_initialised(*_small_body())
     policy = nn.Sequential(nn.Linear(256, int(env.action_space.n)), SoftmaxCategoricalHead())
-    return _in_a_row(body, Branched(policy, nn.Linear(256, 1)), recurrent)
+    return in_a_row(body, Branched(policy, nn.Linear(256, 1)), recurrent)
 
 
 def q_network(env: Any) -> nn.Module:
@@ -37,14 +36,8 @@ def q_network(env: Any) -> nn.Module:
 
 def acer_network(env: Any, *, recurrent: bool = False) -> nn.Module:
     """The same body, under a policy and action values."""
-    body, head = nn.Sequential(*_small_body()), _acer_head(env)
-    return _in_a_row([_lecun_initialised(body)], head, recurrent)
-
-
-def fast_acer_network(env: Any, *, recurrent: bool = False) -> nn.Module:
-    """With the fast preset's body, which centres its input."""
-    head = _acer_head(env)
-    return _in_a_row([FastA3C().make_network(env)[:-1]], head, recurrent)
+    body, head = nn.Sequential(*_small_body()), acer_head(env)
+    return in_a_row([_lecun_initialised(body)], head, recurrent)
 
 
 def dqn_network(
@@ -115,16 +108,16 @@ def _lecun_initialised(model: Any) -> nn.Module:
     return model.apply(init_chainer_default)
 
 
-def _in_a_row(body: list[Any], head: nn.Module, recurrent: bool) -> nn.Module:
+def in_a_row(body: list[Any], head: nn.Module, recurrent: bool, width: int = 256) -> nn.Module:
     if recurrent:
-        return RecurrentSequential(*body, nn.LSTM(256, 256), head)
+        return RecurrentSequential(*body, nn.LSTM(width, width), head)
     return nn.Sequential(*body, head)
 
 
-def _acer_head(env: Any) -> nn.Module:
+def acer_head(env: Any, width: int = 256) -> nn.Module:
     count = int(env.action_space.n)
-    policy = nn.Sequential(nn.Linear(256, count), SoftmaxCategoricalHead())
-    values = nn.Sequential(nn.Linear(256, count), q_functions.DiscreteActionValueHead())
+    policy = nn.Sequential(nn.Linear(width, count), SoftmaxCategoricalHead())
+    values = nn.Sequential(nn.Linear(width, count), q_functions.DiscreteActionValueHead())
     return _lecun_initialised(ACERDiscreteActionHead(policy, values))
 
 

@@ -37,10 +37,21 @@ class Built:
 
         def set_rates(env: Any, agent: Any, remaining: float) -> None:
             agent.optimizer.param_groups[0]["lr"] = falling["lr"] * remaining
-            if "beta" in falling:
-                agent.beta = falling["beta"] * remaining
+            for name in falling.keys() - {"lr"}:
+                setattr(agent, name, falling[name] * remaining)
 
         return [LinearInterpolationHook(steps, 1.0, 0.0, set_rates)] if falling else []
+
+
+def with_preset(algorithm: str, settings: Mapping[str, Any], is_new: bool) -> dict[str, Any]:
+    """For a run on Atari. It records its preset, and so keeps it when the default changes."""
+    if "preset" in settings:
+        return dict(settings)
+    if not is_new:
+        return {"preset": "fast" if algorithm in FAST_ON_ATARI else "plain", **settings}
+    # A `Learner` may be called many times, and then a falling rate would stay near 0.
+    constant = {} if algorithm in FAST_ON_ATARI else {"anneal": False}
+    return {"preset": "tuned" if algorithm in PRESETS["tuned"] else "plain", **constant, **settings}
 
 
 def checked_settings(
@@ -89,8 +100,9 @@ def build(algorithm: str | type, env: Any, is_atari: bool, settings: Mapping[str
     agent = make_agent(algorithm, env, **usual | own)
     agent.network_spec = spec or agent.network_spec
     note_recipe(agent, settings)
-    first = {"lr": agent.optimizer.defaults["lr"], "beta": getattr(agent, "beta", None)}
-    return Built(agent, {key: first[key] for key in falling if first[key] is not None})
+    first = {key: getattr(agent, key, None) for key in falling}
+    first |= {"lr": agent.optimizer.defaults["lr"]} if falling else {}
+    return Built(agent, {key: value for key, value in first.items() if value is not None})
 
 
 def suit_to_cluster(agent: Any, settings: Mapping[str, Any]) -> None:
@@ -102,9 +114,8 @@ def suit_to_cluster(agent: Any, settings: Mapping[str, Any]) -> None:
 
 
 def _choose_preset(algorithm: str, is_atari: bool, settings: Mapping[str, Any]) -> Preset:
-    usual = "fast" if is_atari and algorithm in FAST_ON_ATARI else "plain"
     served = [name for name, presets in PRESETS.items() if algorithm in presets]
-    name = one_of(f"The preset of {algorithm}", settings.get("preset", usual), "plain", *served)
+    name = one_of(f"The preset of {algorithm}", settings.get("preset", "plain"), "plain", *served)
     if name == "plain":
         return Preset(settings=PLAIN_FOR_ATARI.get(algorithm, {}) if is_atari else {})
     return PRESETS[name][algorithm]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from asyncrl.presets import papers
+from asyncrl.presets import centred, papers
 from asyncrl.presets.fast_a3c import FastA3C, fast_network
 
 _Settings = dict[str, Any]
@@ -53,21 +53,34 @@ _DQN_FOR_ATARI: _Settings = {
     "eval_epsilon": 0.05,
 }
 _DQN_FOR_ATARI |= {"final_epsilon": 0.01}
+_DQN_ADAM: _Settings = {"name": "adam", "eps": 1.5e-4}  # Hessel et al. 2018.
+_TUNED_DQN = _DQN_FOR_ATARI | {"lr": 3e-4, "optimizer": _DQN_ADAM, "eval_epsilon": 0.01}
+_TUNED_DQN |= {"replay_start_size": 10_000, "replay_capacity": 200_000, "num_steps": 3}
+_TUNED_DQN |= {"target_update_interval": 2000, "final_exploration_steps": 100_000, "double": True}
+# Schulman et al. 2017, table 5.
+_PPO: _Settings = {"lr": 2.5e-4, "update_interval": 1024, "minibatch_size": 256, "epochs": 3}
+_PPO |= {**_DRAWN, "clip_eps": 0.1, "optimizer": _FAST["optimizer"]}
+_PAPER_PPO = _PPO | {"value_func_coef": 1.0, "phi": papers.scale_pixels}
+_TUNED_AND_FAST = {
+    "impala": Preset(fast_network, {**_FAST, "trace_lambda": FastA3C.gae_lambda}, ("lr", "beta")),
+    "acer": Preset(
+        centred.acer_network, {**_ACER, "lr": 3e-4, "optimizer": _FAST["optimizer"]}, ("lr",)
+    ),
+}
 
 PRESETS: dict[str, dict[str, Preset]] = {
-    "tuned": {"a3c": Preset(fast_network, _TUNED, ("lr",))},
+    "tuned": {
+        "a3c": Preset(fast_network, _TUNED, ("lr",)),
+        "ppo": Preset(fast_network, _PPO | {"lr": 5e-4, "minibatch_size": 128}, ("lr",)),
+        "dqn": Preset(centred.dqn_network, _TUNED_DQN, ("lr",)),
+        **_TUNED_AND_FAST,
+    },
     "fast": {
         "a3c": Preset(fast_network, {**_FAST, "gae_lambda": FastA3C.gae_lambda}, ("lr", "beta")),
-        "impala": Preset(
-            fast_network, {**_FAST, "trace_lambda": FastA3C.gae_lambda}, ("lr", "beta")
-        ),
-        "acer": Preset(
-            papers.fast_acer_network,
-            {**_ACER, "lr": 3e-4, "optimizer": _FAST["optimizer"]},
-            ("lr",),
-        ),
+        **_TUNED_AND_FAST,
     },
     "paper": {
+        "ppo": Preset(papers.a3c_network, _PAPER_PPO, ("lr", "clip_eps")),
         "a3c": Preset(papers.a3c_network, _PAPER | _DRAWN, ("lr",)),
         "acer": Preset(
             papers.acer_network, {**_PAPER, **_ACER, "optimizer": _RMSPROP | {"eps": 4e-3}}, ("lr",)
@@ -79,7 +92,7 @@ PRESETS: dict[str, dict[str, Preset]] = {
         "dqn": Preset(
             papers.dqn_network,
             {**_DQN, **_DQN_FOR_ATARI, **_Q, "lr": 1e-4, "replay_capacity": 10**6}
-            | {"replay_start_size": 50_000, "optimizer": {"name": "adam", "eps": 1.5e-4}},
+            | {"replay_start_size": 50_000, "optimizer": _DQN_ADAM},
         ),
     },
     "pfrl": {
@@ -101,4 +114,4 @@ PLAIN_FOR_ATARI = {
     "dqn": {**_DQN_FOR_ATARI, "lr": 2e-4, "replay_start_size": 10_000}
     | {"target_update_interval": 2000, "final_exploration_steps": 100_000},
 }
-FAST_ON_ATARI = ("a3c", "impala")
+FAST_ON_ATARI = ("a3c", "impala")  # In a stored run that names no preset.

@@ -15,7 +15,7 @@ EXAMPLES = {
     "torch": ["train_a3c", "--preset", "paper", "--backend", "torch"],
     "fast": ["train_a3c", "--preset", "fast"],
     "lstm": ["train_a3c", "--preset", "paper", "--use-lstm"],
-    "acer": ["train_acer", "--replay-start-size", str(REPLAY_START)],
+    "acer": ["train_acer", "--preset", "paper", "--replay-start-size", str(REPLAY_START)],
 }
 
 

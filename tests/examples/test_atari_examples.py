@@ -47,7 +47,9 @@ def test_train_extend_and_demo(run, plays_trained_weights, tmp_path, recipe):
     ("script", "flags", "short"),
     [
         ("train_acer.py", "--replay-start-size 20", "--eval-n-runs 1"),
-        slow("train_acer.py", "--replay-start-size 20 --use-lstm --preset fast", "--eval-n-runs 1"),
+        slow(
+            "train_acer.py", "--replay-start-size 20 --use-lstm --preset paper", "--eval-n-runs 1"
+        ),
         ("train_q.py", "--algorithm one-step-sarsa", "--eval-n-steps 50"),
     ],
 )

@@ -58,6 +58,7 @@ def parts(agent):
             "train_dqn.py",
             f"{ATARI} {REPLAY} --c51 --dueling --update-interval 99 --end-epsilon .2",
         ),
+        slow("train_dqn.py", f"{ATARI} {REPLAY} --update-interval 99 --preset paper"),
         ("../gym/train_dqn.py", f"{REPLAY} --eval-n-runs 1 --prioritized-replay"),
         ("../gym/train_dqn.py", f"--env Blackjack-v1 {REPLAY} --explorer boltzmann --dueling"),
         ("../gym/train.py", "acer --env CartPole-v1 --max-episode-len 20 --mode sync --use-lstm"),
