@@ -10,6 +10,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from parallel_games import Meet
+from tiers import slow
 
 from asyncrl import Learner, multiagent
 from asyncrl.experiments import (
@@ -101,7 +102,7 @@ def spoiled(obs, space, rng):
     return rng.choice(faults)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 12))])
 def test_all_agents_read_and_refuse_the_same_observations(tmp_path, seed):
     rng = random.Random(seed)
     space = random_space(rng)

@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from tiers import slow
 from torch import nn
 from toys import Cue, Idle, Journal, heads, make_agent, mlp, read_table, score_steps, train, weights
 
@@ -31,7 +32,7 @@ def set_rate(env, agent, value):
         ("a3c", "CartPole-v1", {"normalize": True, "recurrent": True}),
         ("a3c", "Pendulum-v1", {"backend": "torch", "normalize": True}),
         ("acer", "CartPole-v1", {"replay_start_size": 20}),
-        ("one-step-sarsa", "CartPole-v1", {"target_update_interval": 50}),
+        slow("one-step-sarsa", "CartPole-v1", {"target_update_interval": 50}),
     ],
 )
 def test_a_synchronous_run_repeats_bit_for_bit_whatever_the_timing(

@@ -12,6 +12,7 @@ import pytest
 import torch
 from jupyter_client.manager import start_new_kernel
 from processes import exit_code, job, wait_until
+from tiers import slow
 from toys import Cue, Journal, make_agent, mlp, score_steps, train
 
 import asyncrl
@@ -102,7 +103,7 @@ def test_a_folder_that_holds_a_run_is_left_alone(tmp_path):
     assert score_steps(tmp_path) == [100, 200, 300]
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", slow("forkserver")])
 def test_closures_reach_workers_that_are_not_forked(tmp_path, method):
     script = f"""
 import sys, toys
