@@ -173,19 +173,19 @@ def compare_dqn(args: argparse.Namespace) -> None:
 
 
 def compare_preset_with_emulator(args: argparse.Namespace) -> None:
-    pairs = [(Trial("asyncrl-fast", game, CORES), Trial("emulator", game, CORES)) for game in GAMES]
+    pairs = [[Trial(name, game, CORES) for name in ("asyncrl-tuned", "emulator")] for game in GAMES]
     results = Results([trial for pair in pairs for trial in pair], args)
     rows = [
         [a.game, results.rate(a), results.rate(b), f"{results.ratio(a, b):.0%}"] for a, b in pairs
     ]
     mean = statistics.fmean(results.ratio(*pair) for pair in pairs)
-    header = [f"{CORES} workers", "Fast preset, steps/s", "Bare emulator", "Share"]
+    header = [f"{CORES} workers", "The default recipe, steps/s", "Bare emulator", "Share"]
     print_table(header, [*rows, ["Mean", "", "", f"{mean:.0%}"]])
 
 
 def measure_scaling(args: argparse.Namespace) -> None:
     counts = sorted({*(2**power for power in range(CORES.bit_length())), CORES})
-    names = ("emulator", "asyncrl-compiled", "asyncrl-fast")
+    names = ("emulator", "asyncrl-compiled", "asyncrl-tuned")
     trials = [Trial(name, "Breakout", workers) for name in names for workers in counts]
     results = Results(trials, args)
     rows = [

@@ -13,7 +13,7 @@ from stopwatch import REPLAY_START, Stopwatch
 EXAMPLES = {
     "compiled": ["train_a3c", "--preset", "paper"],
     "torch": ["train_a3c", "--preset", "paper", "--backend", "torch"],
-    "fast": ["train_a3c", "--preset", "fast"],
+    "tuned": ["train_a3c"],
     "lstm": ["train_a3c", "--preset", "paper", "--use-lstm"],
     "acer": ["train_acer", "--preset", "paper", "--replay-start-size", str(REPLAY_START)],
 }
