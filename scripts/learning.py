@@ -1,4 +1,4 @@
-"""The fast preset's figures, from the training games of a study; and its pretrained agents."""
+"""The Atari figures, from the training games of runs; and the pretrained agents."""
 
 import argparse
 import csv
@@ -18,7 +18,7 @@ import torch
 from asyncrl.wrappers.atari_wrappers import make_atari, wrap_deepmind
 
 ROOT = Path(__file__).parents[1]
-PONG_TARGET, WINDOW = 18, 20
+WINDOW, PLOT_WINDOW = 20, 100
 
 
 class Game(NamedTuple):
@@ -34,9 +34,9 @@ def read_games(run: Path) -> list[Game]:
     return [Game(*(float(row[name]) for name in Game._fields)) for row in rows]
 
 
-def running_means(games: list[Game]) -> Iterator[Game]:
-    for end in range(WINDOW, len(games) + 1):
-        mean = statistics.fmean(game.score for game in games[end - WINDOW : end])
+def running_means(games: list[Game], window: int = WINDOW) -> Iterator[Game]:
+    for end in range(window, len(games) + 1):
+        mean = statistics.fmean(game.score for game in games[end - window : end])
         yield games[end - 1]._replace(score=mean)
 
 
@@ -70,14 +70,11 @@ def plot(args: argparse.Namespace) -> None:
 
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axes = figure.subplots()
-    for run in args.runs:
-        _, seconds, scores = np.array([*running_means(read_games(run))]).T
-        axes.plot(seconds / 60, scores, label=run.name.replace("seed", "seed "))
-    axes.axhline(PONG_TARGET, color="grey", linestyle=":")
-    axes.set(xlabel="Minutes of training, on 2 cores", ylabel=f"Pong, mean of {WINDOW} games")
-    axes.set(xlim=0, ylim=(-21.5, 21))
+    steps, _, scores = np.array([*running_means(read_games(args.run), PLOT_WINDOW)]).T
+    axes.plot(steps / 1e6, scores)
+    axes.set(xlabel="Millions of steps", ylabel=f"Mean of {PLOT_WINDOW} training games")
+    axes.set(xlim=0, title=args.title)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
     figure.savefig(args.out, dpi=110)
 
 
@@ -109,9 +106,10 @@ def main() -> None:
     add("--at", type=float, default=math.inf, help="as it was at this step")
     add("--target", type=float, default=math.inf, help=f"say when {WINDOW} games averaged this")
     command("random", play_at_random, "print a random policy's score")("games", nargs="+")
-    add = command("plot", plot, "draw Pong's learning curves")
-    add("runs", type=Path, nargs="+")
-    add("--out", default=ROOT / "docs/pong.png")
+    add = command("plot", plot, "draw the README's learning curve")
+    add("run", type=Path)
+    add("--title", default="train_a3c.py 16 --env Breakout")
+    add("--out", default=ROOT / "docs/breakout.png")
     command("export", export, "make a save into a pretrained agent")("save", type=Path)
     args = parser.parse_args()
     args.action(args)
