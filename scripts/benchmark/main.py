@@ -185,7 +185,7 @@ def compare_preset_with_emulator(args: argparse.Namespace) -> None:
 
 def measure_scaling(args: argparse.Namespace) -> None:
     counts = sorted({*(2**power for power in range(CORES.bit_length())), CORES})
-    names = ("emulator", "asyncrl-compiled", "asyncrl-tuned")
+    names = ("emulator", "asyncrl-compiled", "asyncrl-fast")
     trials = [Trial(name, "Breakout", workers) for name in names for workers in counts]
     results = Results(trials, args)
     rows = [

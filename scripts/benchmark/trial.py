@@ -14,6 +14,7 @@ EXAMPLES = {
     "compiled": ["train_a3c", "--preset", "paper"],
     "torch": ["train_a3c", "--preset", "paper", "--backend", "torch"],
     "tuned": ["train_a3c"],
+    "fast": ["train_a3c", "--preset", "fast"],
     "lstm": ["train_a3c", "--preset", "paper", "--use-lstm"],
     "acer": ["train_acer", "--preset", "paper", "--replay-start-size", str(REPLAY_START)],
 }
