@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -50,6 +50,7 @@ class LocalWeights:
             if shared is not None
         ]
         self._read_only = set(self._buffers) if is_pure else normalization_buffers(model)
+        self._as_read = self._copy_writable_buffers()
         # Weights that were laid out for the kernels before a trace failed are stepped as they lie.
         slots = Layout(model).slots
         self._fusable = all(
@@ -86,6 +87,7 @@ class LocalWeights:
                 local.detach().copy_(shared.detach())
         self._local_is_fresh, self._version = False, version
         self._buffers = {shared: shared.clone() for shared in self._buffers}
+        self._as_read = self._copy_writable_buffers()
 
     def clear_shared_grads(self) -> None:
         """Before a loss runs. If it holds a shared parameter, it leaves a gradient there."""
@@ -107,13 +109,18 @@ class LocalWeights:
         if l2:
             grads = {p: scale * grad + l2 * self._local[p].detach() for p, grad in grads.items()}
         self._descend(grads, 1.0 if l2 else scale)
-        for write in self._buffer_writes():
-            write()
+        for shared, as_read in self._as_read.items():
+            # If another has written since, a slow worker's copy would set running statistics back.
+            if torch.equal(shared, as_read):
+                shared.copy_(as_read.copy_(self._buffers[shared].detach()))
 
     def add_to(self, gradient_sum: GradientSum, grads: dict[Tensor, Tensor]) -> None:
         for shared, grad in grads.items():
             gradient_sum.part(gradient_sum.own, shared).add_(grad)
-        gradient_sum.deferred += self._buffer_writes()
+        gradient_sum.deferred += [
+            functools.partial(shared.copy_, self._buffers[shared].detach())
+            for shared in self._as_read
+        ]
 
     def apply(self, gradient: GradientSum, max_grad_norm: float | None) -> None:
         """Step by the workers' total."""
@@ -122,12 +129,8 @@ class LocalWeights:
         if math.isfinite(norm := _norm(grads)) and rules.rates_are_finite(self._optimizer):
             self._descend(grads, rules.clip_scale(norm, max_grad_norm))
 
-    def _buffer_writes(self) -> list[Callable[[], object]]:
-        return [
-            functools.partial(shared.copy_, local.detach())
-            for shared, local in self._buffers.items()
-            if shared not in self._read_only
-        ]
+    def _copy_writable_buffers(self) -> dict[Tensor, Tensor]:
+        return {x: local.clone() for x, local in self._buffers.items() if x not in self._read_only}
 
     def _can_fuse(self) -> bool:
         return self._fusable and rules.why_not_fused(self._optimizer) is None

@@ -229,6 +229,29 @@ def test_batch_norm_statistics_are_trained_and_saved(tmp_path):
     assert saved["0.running_mean"].item() == pytest.approx(3.5, abs=0.01)
 
 
+def test_a_slow_worker_does_not_set_batch_norm_statistics_back(tmp_path):
+    has_begun, has_gone_far, has_updated = (multiprocessing.Event() for _ in range(3))
+
+    def hold_the_first_worker(env, index):
+        if index == 0 and env.total_steps == 5:
+            has_begun.set()
+            has_gone_far.wait()
+        elif index == 1:
+            has_begun.wait()
+            if env.total_steps == 191:  # Its last update came at 190.
+                has_gone_far.set()
+                has_updated.wait()
+        if index == 0 and env.total_steps == 6:
+            has_updated.set()
+
+    def make_env(index, test):
+        return Cue(lambda env: hold_the_first_worker(env, index))
+
+    model = nn.Sequential(nn.BatchNorm1d(1), nn.Flatten(), heads(2, 2))
+    train(tmp_path, agent=make_agent(model, phi=lambda obs: obs[None] + 3), make_env=make_env)
+    assert model[0].running_mean.item() == pytest.approx(3.5, abs=0.01)
+
+
 def test_tensorboard_gets_every_evaluation(tmp_path):
     train(tmp_path, eval_interval=40, use_tensorboard=True)
     points = EventAccumulator(str(tmp_path)).Reload().Scalars("eval/mean")
