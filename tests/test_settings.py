@@ -152,7 +152,7 @@ def test_hidden_sizes_shape_an_image_network(algorithm):
 
 @pytest.mark.parametrize("algorithm", ["a3c", "impala"])
 def test_atari_keeps_its_preset_whatever_else_is_set(algorithm):
-    plain = {"centre_input": False}
+    plain = {"centre_input": False} if algorithm == "impala" else {}  # It saves random play.
     changed = {"hidden_sizes": [32, 8], "recurrent": False, "v_loss_coef": 0.25}
     usual, agent = (Learner(algorithm, "Pong", **plain, **x).agent for x in ({}, changed))
     assert (widths(agent), agent.v_loss_coef) == ([32, 8], 0.25)

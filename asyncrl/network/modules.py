@@ -8,6 +8,7 @@ from asyncrl.network import graph as kinds
 from asyncrl.network.watch import NotCompilableError, find_customisation
 from asyncrl.nn import (
     Branched,
+    FrameNormalization,
     InputNormalization,
     Recurrent,
     RecurrentSequential,
@@ -24,8 +25,10 @@ _OPERATIONS: dict[type, set[str]] = {
     **{x: {kinds.ACTIVATION} for x in (*_ACTIVATIONS, nn.Softplus)},
     policies.GaussianHeadWithStateIndependentCovariance: {kinds.MIX},
     q_functions.DiscreteActionValueHead: set(),
-    InputNormalization: {kinds.ARITHMETIC},
-    RunningNormalization: {kinds.ARITHMETIC},
+    **{
+        x: {kinds.ARITHMETIC}
+        for x in (InputNormalization, RunningNormalization, FrameNormalization)
+    },
     nn.Linear: {kinds.DENSE},
     nn.Conv2d: {kinds.PIXELS, kinds.CONV, kinds.FLATTEN},
     nn.MaxPool2d: {kinds.POOL},

@@ -21,6 +21,7 @@ from asyncrl.network.watch import ModelWatch, NotCompilableError
 from asyncrl.nn import (
     Branched,
     FactorizedNoisyLinear,
+    FrameNormalization,
     InputNormalization,
     RecurrentSequential,
     RunningNormalization,
@@ -32,7 +33,7 @@ _TORCH_HEADS = q_functions.DistributionalHead, q_functions.QuadraticHead
 _REGISTRIES = "_parameters", "_buffers", "_modules"
 _USUAL = {
     *(nn.Linear, nn.Conv2d, nn.LSTM, nn.GRU, nn.ReLU, nn.Flatten, policies.ACERDiscreteActionHead),
-    *(Branched, RecurrentSequential, InputNormalization, RunningNormalization),
+    *(Branched, RecurrentSequential, InputNormalization, RunningNormalization, FrameNormalization),
 }
 _OWN_VARIANCE = policies.GaussianHeadWithStateIndependentCovariance
 

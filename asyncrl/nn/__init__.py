@@ -2,7 +2,11 @@
 
 from asyncrl.nn.branched import Branched
 from asyncrl.nn.concat import ConcatObsAndAction
-from asyncrl.nn.input_normalization import InputNormalization, RunningNormalization
+from asyncrl.nn.input_normalization import (
+    FrameNormalization,
+    InputNormalization,
+    RunningNormalization,
+)
 from asyncrl.nn.noisy import FactorizedNoisyLinear, to_factorized_noisy
 from asyncrl.nn.recurrent import Recurrent, RecurrentSequential
 
@@ -10,6 +14,7 @@ __all__ = [
     "Branched",
     "ConcatObsAndAction",
     "FactorizedNoisyLinear",
+    "FrameNormalization",
     "InputNormalization",
     "Recurrent",
     "RecurrentSequential",

@@ -1,12 +1,17 @@
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from asyncrl.checks import whole_number
+
 _VARIANCE_FLOOR = 1e-8
+_STEPS_PER_FRAME = 32  # Frames that follow each other are too alike to be worth their time.
+_FRAMES_PER_CHANGE = 64  # After each change, every worker must prepare its kernels' table again.
 
 
 class InputNormalization(nn.Module):
@@ -74,3 +79,41 @@ class RunningNormalization(InputNormalization):
         variance[...] = merged
         count += len(new)
         self.scale.numpy()[...] = 1 / np.sqrt(merged + _VARIANCE_FLOOR)
+
+
+class FrameNormalization(RunningNormalization):
+    """(pixel - mean) / sqrt(variance + floor^2), by each pixel's statistics in recent training.
+
+    The background becomes 0, whatever changes often stays near 1, and a rare thing, such as a ball,
+    stands out. It reads stacks of frames [frames, *shape], and must be a model's first layer.
+
+    Args:
+        shape: Of one frame.
+        floor: In grey levels. It bounds the scale of a pixel that has hardly ever changed.
+        memory: About how many steps the statistics look back.
+    """
+
+    latest_mean: Tensor
+
+    def __init__(self, shape: Sequence[int], floor: float = 12.0, memory: int = 100_000) -> None:
+        super().__init__(shape, math.inf)
+        if not 0 < floor < math.inf:
+            raise ValueError(f"floor is {floor!r}; use a positive number.")
+        self.floor, self.memory = floor, whole_number("memory", memory, _STEPS_PER_FRAME)
+        self.register_buffer("latest_mean", torch.zeros_like(self.mean))
+
+    def update(self, batch: Any) -> None:
+        """Merge in a sample of the newest frames of observations [B, frames, *shape]."""
+        mean, variance, count = self.latest_mean.numpy(), self.variance.numpy(), self.count.numpy()
+        for stack in batch[::_STEPS_PER_FRAME]:
+            shift = stack[-1] - mean
+            if count < 0 or not np.isfinite(shift).all():
+                continue
+            count += 1
+            frames = int(count)
+            share = max(1 / frames, _STEPS_PER_FRAME / self.memory)
+            mean += share * shift
+            variance[...] = (1 - share) * (variance + share * shift**2)
+            if frames < _FRAMES_PER_CHANGE or frames % _FRAMES_PER_CHANGE == 0:
+                self.mean.numpy()[...] = mean
+                self.scale.numpy()[...] = 1 / np.sqrt(variance + self.floor**2)

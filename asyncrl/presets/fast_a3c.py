@@ -12,11 +12,15 @@ from torch import nn
 from asyncrl.agents import A3C
 from asyncrl.checks import real_number, whole_number
 from asyncrl.experiments import LinearInterpolationHook
-from asyncrl.initializers import init_normal
-from asyncrl.nn import Branched, RecurrentSequential
+from asyncrl.nn import RecurrentSequential
 from asyncrl.optimizers import SharedAdam
-from asyncrl.policies import SoftmaxCategoricalHead
-from asyncrl.presets.centred import CONVOLVED, INPUT_SCALE, centred_body, find_background
+from asyncrl.presets.centred import (
+    CONVOLVED,
+    INPUT_SCALE,
+    actor_critic_head,
+    centred_body,
+    find_background,
+)
 from asyncrl.presets.sizes import build_if_it_fits, checked_sizes
 from asyncrl.typed import typed
 
@@ -113,13 +117,10 @@ class FastA3C:
     def _network(self, background: Any, frames: int, sizes: list[int], actions: int) -> nn.Module:
         widths = [CONVOLVED, *sizes]
         dense = widths[:-1] if self.recurrent and len(sizes) > 1 else widths
-        policy = nn.Sequential(
-            init_normal(nn.Linear(widths[-1], actions), 0.1), SoftmaxCategoricalHead()
-        )
         return (RecurrentSequential if self.recurrent else nn.Sequential)(
             *centred_body(background, dense[1:], frames, self.input_scale),
             *([nn.LSTM(dense[-1], widths[-1])] if self.recurrent else []),
-            Branched(policy, init_normal(nn.Linear(widths[-1], 1), 0.1)),
+            actor_critic_head(widths[-1], actions),
         )
 
     def make_hooks(self, steps: int) -> list[LinearInterpolationHook]:

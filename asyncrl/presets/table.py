@@ -30,7 +30,7 @@ _FAST: _Settings = {
 }
 _FAST |= {**_DRAWN, "optimizer": {"name": "adam", "eps": 1e-5}}
 _RMSPROP: _Settings = {"name": "rmsprop-eps-inside-sqrt", "eps": 0.1, "alpha": 0.99}
-_TUNED = _FAST | {"lr": 5e-4, "gae_lambda": 0.97, "optimizer": _RMSPROP | {"eps": 1e-5}}
+_TUNED = _FAST | {"lr": 8e-4, "gae_lambda": 0.92, "optimizer": _RMSPROP | {"eps": 1e-5}}
 _PAPER: _Settings = {"lr": 7e-4, "t_max": 5, "max_grad_norm": 40.0, "optimizer": _RMSPROP}
 _PAPER["phi"] = papers.scale_pixels
 _Q: _Settings = {
@@ -70,7 +70,7 @@ _TUNED_AND_FAST = {
 
 PRESETS: dict[str, dict[str, Preset]] = {
     "tuned": {
-        "a3c": Preset(fast_network, _TUNED, ("lr",)),
+        "a3c": Preset(centred.a3c_network, _TUNED, ("lr", "beta")),
         "ppo": Preset(fast_network, _PPO | {"lr": 5e-4, "minibatch_size": 128}, ("lr",)),
         "dqn": Preset(centred.dqn_network, _TUNED_DQN, ("lr",)),
         **_TUNED_AND_FAST,

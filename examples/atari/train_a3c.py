@@ -16,7 +16,7 @@ from asyncrl.agents import A3C
 from asyncrl.config import setting
 from asyncrl.experiments import LinearInterpolationHook
 from asyncrl.optimizers import SharedRMSpropEpsInsideSqrt
-from asyncrl.presets import FastA3C, papers
+from asyncrl.presets import FastA3C, centred, papers
 
 PAPER = {"lr": 7e-4, "t_max": 5, "steps": 80_000_000, "eval_n_steps": 125_000}
 FAST = {name: getattr(FastA3C, name) for name in ("t_max", "beta", "lr", "envs_per_worker")}
@@ -29,31 +29,38 @@ class Flags(AtariFlags):
     unnamed_preset = "paper"
 
     preset: Literal["tuned", "paper", "fast"] = setting("tuned", "the recipe")
-    beta: float = setting(0.01, "the weight of the entropy bonus")
+    beta: float = setting(0.01, "the first weight of the entropy bonus")
     use_lstm: bool = setting(False, "put an LSTM of 256 cells before the heads")
     load_pretrained: bool = setting(False, "evaluate the included agent for --env")
 
-    lr: float = 5e-4
+    lr: float = 8e-4
     t_max: int = 32
     steps: int = 10_000_000
     eval_n_steps: int | None = 10_000
 
 
 def tuned_recipe(args: Flags, env: Env) -> tuple[A3C, list[Any]]:
-    """The paper's algorithm and layers, on a centred input and with long rollouts."""
-    model = FastA3C(recurrent=args.use_lstm).make_network(env)
+    """The paper's algorithm and layers, with LayerNorm, a normalised input and long rollouts."""
+    model = centred.a3c_network(env, recurrent=args.use_lstm)
     agent = A3C(
         model,
         SharedRMSpropEpsInsideSqrt(model.parameters(), lr=args.lr, eps=1e-5, alpha=0.99),
         t_max=args.t_max,
         gamma=0.99,
-        gae_lambda=0.97,
+        gae_lambda=0.92,
         beta=args.beta,
         max_grad_norm=40.0,
         recurrent=args.use_lstm,
         backend=args.backend,
     )
-    return agent, [LinearInterpolationHook(args.steps, args.lr, 0, set_learning_rate)]
+    return agent, [
+        LinearInterpolationHook(args.steps, args.lr, 0, set_learning_rate),
+        LinearInterpolationHook(args.steps, args.beta, 0, set_beta),
+    ]
+
+
+def set_beta(env: Env, agent: A3C, value: float) -> None:
+    agent.beta = value
 
 
 def paper_recipe(args: Flags, env: Env) -> tuple[A3C, list[Any]]:

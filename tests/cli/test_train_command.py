@@ -98,7 +98,7 @@ def test_each_way_to_name_an_env(cli, env):
     flags = "--steps 20 --eval-interval 99 --max-episode-len 6 --mode in-process"
     cli(f"train a3c {env} {flags} --outdir a")
     assert {row["length"] for row in read_table(Path("a/episodes.csv"))} == {6}
-    assert (manifest("a/20_finish")["network"]["name"] == "FastA3C") == (env == "pong")
+    assert (manifest("a/20_finish")["network"]["name"] == "tuned") == (env == "pong")
 
 
 def test_load_starts_from_a_runs_weights(cli, trained):
