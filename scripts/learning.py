@@ -6,7 +6,6 @@ import json
 import math
 import statistics
 import sys
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from asyncrl.wrappers.atari_wrappers import make_atari, wrap_deepmind
+from asyncrl.wrappers.atari_wrappers import game_name, make_atari, wrap_deepmind
 
 ROOT = Path(__file__).parents[1]
 WINDOW, PLOT_WINDOW = 20, 100
@@ -79,11 +78,12 @@ def plot(args: argparse.Namespace) -> None:
 
 
 def export(args: argparse.Namespace) -> None:
-    """Keep a save's weights alone, at half precision, as a pretrained agent."""
+    """Keep only the weights of a save of train_a3c.py, at half precision, as a pretrained agent."""
     manifest = json.loads((args.save / "manifest.json").read_text())
     del manifest["run"]
-    game = tomllib.loads((args.save.parent / "run.toml").read_text())["env"]
-    manifest["metadata"]["flags"] = {"env": game, "preset": "fast"}  # The example reads these.
+    flags = manifest["metadata"]["flags"]
+    game = game_name(flags["env"])
+    manifest["metadata"]["flags"] = {"env": game, "preset": flags["preset"]}  # No paths.
     weights = torch.load(args.save / "model.pt", weights_only=True)
     small = {k: x.half() if k.endswith("weight") else x for k, x in weights.items()}
     folder = ROOT / "examples/atari/pretrained" / game

@@ -104,3 +104,13 @@ def test_a_stored_atari_run_that_names_no_preset_keeps_its_own(tmp_path, algorit
     old, loaded = learner.agent, Learner.load(tmp_path).agent
     assert (str(loaded.model), type(loaded.optimizer)) == (str(old.model), type(old.optimizer))
     assert loaded.optimizer.defaults == old.optimizer.defaults
+
+
+def test_the_fast_presets_weights_have_the_names_and_shapes_that_were_stored():
+    shapes = {"0.limit": (), "0.mean": (84, 84), "0.scale": ()}
+    layers = {"1": (16, 4, 8, 8), "3": (32, 16, 4, 4), "6": (256, 2592)}
+    layers |= {"8.child_modules.0.0": (6, 256), "8.child_modules.1": (1, 256)}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    model = Learner("a3c", "Pong", preset="fast").agent.model
+    assert {name: x.shape for name, x in model.state_dict().items()} == shapes

@@ -11,7 +11,6 @@ from dqn_trials import make_agent
 from main_job import make_env
 
 import asyncrl
-from asyncrl.presets import FastA3C
 from asyncrl.replay_buffers import PrioritizedReplayBuffer
 
 CAPACITY, PLAYED = 10**6, 10_000
@@ -22,7 +21,7 @@ def play(is_expert: bool) -> list[tuple[Any, ...]]:
     """Steps of Breakout, as the arguments of `append`."""
     env, steps = make_env(0, False), []
     env.action_space.seed(0)
-    expert = FastA3C().make_agent(env)
+    expert = asyncrl.Learner("a3c", "Breakout").agent
     expert.load(PRETRAINED)
     obs, _ = env.reset(seed=0)
     with expert.eval_mode():

@@ -113,6 +113,17 @@ def test_the_papers_recipe_is_the_scripts(run, tmp_path):
     assert agent.make_manifest()["settings"] == settings
 
 
+def test_the_default_recipe_is_the_scripts(run, tmp_path):
+    flags = "--steps 70 --seed 3 --envs-per-worker 1 --eval-interval 99"
+    assert run(f"1 --env Pong {flags}")[0] == 0
+    main(f"train a3c Pong {flags} --workers 1 --outdir {tmp_path}/command".split())
+    saves = [*tmp_path.glob("results/*/70_finish"), tmp_path / "command/70_finish"]
+    torch.testing.assert_close(*(torch.load(save / "model.pt") for save in saves))
+    ours, theirs = (json.loads((save / "manifest.json").read_text())["settings"] for save in saves)
+    assert ours == theirs
+    assert ours["beta"] == 0
+
+
 @pytest.mark.parametrize(
     ("script", "flags"),
     [("train_a3c.py", "1 --env Pong"), ("../gym/train_dqn.py", "--env CartPole-v1")],
