@@ -7,11 +7,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from asyncrl.checks import whole_number
-
 _VARIANCE_FLOOR = 1e-8
 _STEPS_PER_FRAME = 32  # Frames that follow each other are too alike to be worth their time.
 _FRAMES_PER_CHANGE = 64  # After each change, every worker must prepare its kernels' table again.
+_RECENCY = 4  # Frame i weighs i (i + 1) (i + 2), so the later half of a run counts 94%.
 
 
 class InputNormalization(nn.Module):
@@ -87,19 +86,21 @@ class FrameNormalization(RunningNormalization):
     The background becomes 0, whatever changes often stays near 1, and a rare thing, such as a ball,
     stands out. It reads stacks of frames [frames, *shape], and must be a model's first layer.
 
+    The statistics look back over about a quarter of the run so far. With a fixed memory they would
+    still wander at the end, when the rate is too low for the weights to follow them.
+
     Args:
         shape: Of one frame.
         floor: In grey levels. It bounds the scale of a pixel that has hardly ever changed.
-        memory: About how many steps the statistics look back.
     """
 
     latest_mean: Tensor
 
-    def __init__(self, shape: Sequence[int], floor: float = 12.0, memory: int = 100_000) -> None:
+    def __init__(self, shape: Sequence[int], floor: float = 12.0) -> None:
         super().__init__(shape, math.inf)
         if not 0 < floor < math.inf:
             raise ValueError(f"floor is {floor!r}; use a positive number.")
-        self.floor, self.memory = floor, whole_number("memory", memory, _STEPS_PER_FRAME)
+        self.floor = floor
         self.register_buffer("latest_mean", torch.zeros_like(self.mean))
 
     def update(self, batch: Any) -> None:
@@ -111,7 +112,7 @@ class FrameNormalization(RunningNormalization):
                 continue
             count += 1
             frames = int(count)
-            share = max(1 / frames, _STEPS_PER_FRAME / self.memory)
+            share = _RECENCY / (frames + _RECENCY - 1)
             mean += share * shift
             variance[...] = (1 - share) * (variance + share * shift**2)
             if frames < _FRAMES_PER_CHANGE or frames % _FRAMES_PER_CHANGE == 0:

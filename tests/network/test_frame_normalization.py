@@ -17,11 +17,10 @@ from asyncrl.presets.centred import a3c_network
 
 def test_statistics_are_weighted_averages_of_every_32nd_newest_frame():
     stacks = np.random.default_rng(0).integers(256, size=(128 * 32, 2, 3, 5), dtype=np.uint8)
-    layer = FrameNormalization((3, 5), floor=7, memory=10 * 32)
+    layer = FrameNormalization((3, 5), floor=7)
     for batch in np.split(stacks, [32, 96, 1024]):
         layer.update(batch)
-    # The first 10 frames count alike, and each later one takes a tenth from all before it.
-    shares = 0.1 * 0.9 ** np.minimum(np.arange(128)[::-1], 118)
+    shares = [i * (i + 1) * (i + 2) for i in range(1, 129)]
     frames = stacks[::32, -1].astype(float)
     mean = np.average(frames, 0, shares)
     variance = np.average((frames - mean) ** 2, 0, shares)
@@ -30,22 +29,29 @@ def test_statistics_are_weighted_averages_of_every_32nd_newest_frame():
 
 
 def test_a_new_background_fades_and_a_rare_thing_stands_out():
-    layer = FrameNormalization((1, 2), memory=320)
-    for shade in (30, 200):
-        for _ in range(128):
+    layer = FrameNormalization((1, 2))
+    for shade, frames in [(30, 64), (200, 2048)]:
+        for _ in range(frames):
             layer.update([np.full((1, 1, 2), shade, np.uint8)])
     seen = layer(torch.tensor([[[200, 140]]], dtype=torch.uint8))
     assert seen.flatten().tolist() == pytest.approx([0, -5], abs=0.01)
 
 
+def test_late_in_a_run_a_game_that_is_stuck_hardly_moves_the_statistics():
+    layer = FrameNormalization((1,))
+    for shade, steps in [(100, 2_000_000), (0, 27_000)]:  # The longest that a game can be.
+        layer.update(np.full((steps, 1, 1), shade, np.uint8))
+    assert 94 < layer.mean < 96
+
+
 def test_a_frame_that_is_not_finite_is_left_out():
     layer = FrameNormalization((1,))
-    for value in (4, np.nan, 8):
+    for value in (4, np.nan, 9):
         layer.update([np.full((1, 1), value, np.float32)])
-    assert (layer.count, layer.mean, layer.variance) == (2, 6, 4)
+    assert (layer.count, layer.mean, layer.variance) == (2, 8, 4)
 
 
-@pytest.mark.parametrize("bad", [{"floor": 0}, {"floor": np.nan}, {"memory": 3}])
+@pytest.mark.parametrize("bad", [{"floor": 0}, {"floor": np.nan}])
 def test_bad_settings_are_named(bad):
     with pytest.raises(ValueError, match=f"{next(iter(bad))} is"):
         FrameNormalization((2, 2), **bad)
