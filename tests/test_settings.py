@@ -11,6 +11,7 @@ from toys import Catch, Cue, Dial, read_table, train, weights
 from asyncrl import Learner, agents
 from asyncrl.callbacks import Callback
 from asyncrl.experiments import record_demonstrations
+from asyncrl.learner.saved_runs import config_of_save
 from asyncrl.presets import make_agent
 
 AGENTS = {
@@ -170,7 +171,7 @@ def test_atari_is_centred_by_default_and_a_learners_rate_stays(algorithm, tmp_pa
     learner.learn(5, mode="in-process", eval_interval=100, verbose=False)
     assert learner.agent.optimizer.param_groups[0]["lr"] == first
     loaded = Learner.load(tmp_path).agent
-    (background,) = [x for name, x in loaded.model.named_buffers() if name.endswith("mean")]
+    (background,) = [x for name, x in loaded.model.named_buffers() if name.endswith(".mean")]
     assert (background.shape, background[42, 42], loaded.recurrent) == ((84, 84), 87, True)
 
 
@@ -180,6 +181,15 @@ def test_the_papers_ppo_lets_its_clip_fall_with_its_rate(tmp_path):
     options = {"mode": "in-process", "eval_interval": 100, "verbose": False}
     learner.learn(3, hooks=[lambda env, agent, step: seen.append(agent.clip_eps)], **options)
     assert seen == pytest.approx([0.1, 0.05, 0])
+
+
+@pytest.mark.parametrize(("algorithm", "name"), [("a3c", "beta"), ("ppo", "entropy_coef")])
+def test_what_falls_by_a_preset_is_not_taken_for_a_users_hook(algorithm, name, tmp_path, caplog):
+    learner = Learner(algorithm, "Pong", anneal=True, outdir=tmp_path, backend="torch")
+    learner.learn(3, mode="in-process", eval_interval=100, verbose=False)
+    assert getattr(learner.agent, name) == 0
+    assert config_of_save(tmp_path / "3_finish")["agent"]["anneal"]
+    assert "Hooks changed" not in caplog.text
 
 
 def rates(folder):

@@ -12,6 +12,7 @@ from asyncrl.config.algorithms import RECIPES
 from asyncrl.config.options import KEYS, LENGTH, RUNNING, SPELLINGS
 from asyncrl.config.toml_file import Config, checked
 from asyncrl.presets import FastA3C
+from asyncrl.presets.table import PRESETS, Preset
 from asyncrl.presets.unused import unused_settings
 from asyncrl.storage.saved_agent import read_manifest, read_state
 
@@ -123,7 +124,7 @@ def _of_a_program(
         options = {key: group[key] for key in _OF_THE_OPTIMIZER if key in group}
         parts["optimizer"] = {"name": name, **options}
     parts.setdefault("preset", "plain")
-    return parts | _schedule(manifest, group.get("lr"), parts, save), lacking
+    return parts | _schedule(algorithm, manifest, group.get("lr"), parts, save), lacking
 
 
 def _without_a_recipe(
@@ -157,7 +158,9 @@ def _of_the_replay(folder: Path) -> Config:
     return parts
 
 
-def _schedule(manifest: dict[str, Any], last: Any, parts: Config, save: Path) -> Config:
+def _schedule(
+    algorithm: str | None, manifest: dict[str, Any], last: Any, parts: Config, save: Path
+) -> Config:
     """A rate that was falling in a line to 0 goes on so. Other hooks are the user's to name."""
     run = manifest.get("run")
     if not run or last is None:
@@ -167,7 +170,8 @@ def _schedule(manifest: dict[str, Any], last: Any, parts: Config, save: Path) ->
     is_falling = last < first and math.isclose(last / first, remaining, abs_tol=0.02)
     changed = [*run["set_by_hooks"], *["lr"] * (last != first)]
     if is_falling:
-        changed = sorted(set(changed) - {"lr", *["beta"] * (parts["preset"] == "fast")})
+        preset = PRESETS.get(parts["preset"], {}).get(algorithm or "", Preset())
+        changed = sorted(set(changed) - {"lr", *preset.falling})
     if changed:
         _logger.warning(
             "Hooks changed the %s of %s. To go on changing that, name them with --hook.",

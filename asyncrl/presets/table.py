@@ -30,7 +30,8 @@ _FAST: _Settings = {
 }
 _FAST |= {**_DRAWN, "optimizer": {"name": "adam", "eps": 1e-5}}
 _RMSPROP: _Settings = {"name": "rmsprop-eps-inside-sqrt", "eps": 0.1, "alpha": 0.99}
-_TUNED = _FAST | {"lr": 8e-4, "gae_lambda": 0.92, "optimizer": _RMSPROP | {"eps": 1e-5}}
+_TUNED = _FAST | {"lr": 8e-4, "gae_lambda": 0.8}
+_TUNED["optimizer"] = _RMSPROP | {"eps": 1e-5, "alpha": 0.999}
 _PAPER: _Settings = {"lr": 7e-4, "t_max": 5, "max_grad_norm": 40.0, "optimizer": _RMSPROP}
 _PAPER["phi"] = papers.scale_pixels
 _Q: _Settings = {
@@ -60,6 +61,7 @@ _TUNED_DQN |= {"target_update_interval": 2000, "final_exploration_steps": 100_00
 # Schulman et al. 2017, table 5.
 _PPO: _Settings = {"lr": 2.5e-4, "update_interval": 1024, "minibatch_size": 256, "epochs": 3}
 _PPO |= {**_DRAWN, "clip_eps": 0.1, "optimizer": _FAST["optimizer"]}
+_TUNED_PPO = _PPO | {"lr": 5e-4, "minibatch_size": 128}
 _PAPER_PPO = _PPO | {"value_func_coef": 1.0, "phi": papers.scale_pixels}
 _TUNED_AND_FAST = {
     "impala": Preset(fast_network, {**_FAST, "trace_lambda": FastA3C.gae_lambda}, ("lr", "beta")),
@@ -71,7 +73,7 @@ _TUNED_AND_FAST = {
 PRESETS: dict[str, dict[str, Preset]] = {
     "tuned": {
         "a3c": Preset(centred.a3c_network, _TUNED, ("lr", "beta")),
-        "ppo": Preset(fast_network, _PPO | {"lr": 5e-4, "minibatch_size": 128}, ("lr",)),
+        "ppo": Preset(centred.a3c_network, _TUNED_PPO, ("lr", "entropy_coef")),
         "dqn": Preset(centred.dqn_network, _TUNED_DQN, ("lr",)),
         **_TUNED_AND_FAST,
     },
