@@ -47,7 +47,7 @@ def tuned_recipe(args: Flags, env: Env) -> tuple[A3C, list[Any]]:
         SharedRMSpropEpsInsideSqrt(model.parameters(), lr=args.lr, eps=1e-5, alpha=0.999),
         t_max=args.t_max,
         gamma=0.99,
-        gae_lambda=0.8,
+        gae_lambda=0.92,
         beta=args.beta,
         max_grad_norm=40.0,
         recurrent=args.use_lstm,
