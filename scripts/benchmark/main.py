@@ -110,7 +110,7 @@ def compare_family(args: argparse.Namespace) -> None:
         for label, (a, b) in pairs.items()
     ]
     print_table(["2 workers", "asyncrl, steps/s", "PFRL", "Times PFRL"], rows)
-    subprocess.run([sys.executable, HERE / "replay.py"], check=True)
+    run_script("replay")
 
 
 def compare_batches(args: argparse.Namespace) -> None:
@@ -149,10 +149,6 @@ def compare_networks(args: argparse.Namespace) -> None:
     print_table(["One env", "Compiled, steps per CPU second", "Torch", "Times torch"], rows)
 
 
-def measure_parts(args: argparse.Namespace) -> None:
-    subprocess.run([sys.executable, HERE / "parts.py"], check=True)
-
-
 def compare_dqn(args: argparse.Namespace) -> None:
     contestants = {
         "asyncrl, 1 actor and a learner": ("asyncrl-dqn-async", 1),
@@ -169,7 +165,7 @@ def compare_dqn(args: argparse.Namespace) -> None:
         best = max((x for x in trials.values() if x.name == "pfrl-dqn"), key=results.median)
         rows = [[k, results.rate(x), f"{results.ratio(x, best):.2f}"] for k, x in trials.items()]
         print_table([f"DQN, {game}", "Steps/s", "Times PFRL's best"], rows)
-    subprocess.run([sys.executable, HERE / "transitions.py"], check=True)
+    run_script("transitions")
 
 
 def compare_preset_with_emulator(args: argparse.Namespace) -> None:
@@ -195,33 +191,8 @@ def measure_scaling(args: argparse.Namespace) -> None:
     print_table(["Breakout", "Workers", "Steps/s", "Times one worker"], rows)
 
 
-def compare_on_ray(args: argparse.Namespace) -> None:
-    command = [sys.executable, HERE / "cluster.py", str(args.rounds), str(args.seconds)]
-    subprocess.run(command, check=True)
-
-
-def measure_guards(args: argparse.Namespace) -> None:
-    subprocess.run([sys.executable, HERE / "guards.py"], check=True)
-
-
-def measure_leaks(args: argparse.Namespace) -> None:
-    subprocess.run([sys.executable, HERE / "leaks.py"], check=True)
-
-
-def measure_serving(args: argparse.Namespace) -> None:
-    subprocess.run([sys.executable, HERE / "serving.py"], check=True)
-
-
-def compare_ppo(args: argparse.Namespace) -> None:
-    subprocess.run([sys.executable, HERE / "ppo_speed.py", str(args.rounds)], check=True)
-
-
-def race_ppo(args: argparse.Namespace) -> None:
-    subprocess.run([sys.executable, HERE / "ppo_score.py", str(args.rounds)], check=True)
-
-
-def train_ppo(args: argparse.Namespace) -> None:
-    subprocess.run([PEER_PYTHON, HERE / "peers.py", "Pong", str(args.seconds)], check=True)
+def run_script(name: str, *arguments: float) -> None:
+    subprocess.run([sys.executable, HERE / f"{name}.py", *map(str, arguments)], check=True)
 
 
 MODES = {
@@ -230,17 +201,17 @@ MODES = {
     "preset": compare_preset_with_emulator,
     "batches": compare_batches,
     "networks": compare_networks,
-    "parts": measure_parts,
+    "parts": lambda _: run_script("parts"),
     "dqn": compare_dqn,
-    "cluster": compare_on_ray,
+    "cluster": lambda args: run_script("cluster", args.rounds, args.seconds),
     "scaling": measure_scaling,
-    "guards": measure_guards,
-    "leaks": measure_leaks,
-    "serving": measure_serving,
-    "study": lambda _: subprocess.run([sys.executable, HERE / "study_start.py"], check=True),
-    "ppo": train_ppo,
-    "ppo-speed": compare_ppo,
-    "ppo-score": race_ppo,
+    "guards": lambda _: run_script("guards"),
+    "leaks": lambda _: run_script("leaks"),
+    "serving": lambda _: run_script("serving"),
+    "study": lambda _: run_script("study_start"),
+    "pong": lambda _: run_script("pong_race"),
+    "ppo-speed": lambda args: run_script("ppo_speed", args.rounds),
+    "ppo-score": lambda args: run_script("ppo_score", args.rounds),
 }
 
 
