@@ -46,13 +46,15 @@ def test_the_call_leaves_everything_as_it_was(tmp_path):
 
     def state():
         handlers = [signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
-        return handlers, torch.get_num_threads(), threading.active_count()
+        return handlers, torch.get_num_threads()
 
+    threads = set(threading.enumerate())  # Those of earlier tests may end meanwhile.
     before, agent = state(), make_agent()
     start = weights(agent)
     assert train(tmp_path / "run", agent=agent, make_env=make_env, eval_interval=50) is agent
     assert not torch.equal(weights(agent), start)
     assert state() == before
+    assert set(threading.enumerate()) <= threads
     assert not multiprocessing.active_children()
     made, closed = ({tuple(x[1:]) for x in journal.read() if x[0] == v} for v in ("made", "closed"))
     assert made == closed
