@@ -6,14 +6,8 @@ from torch import nn
 from asyncrl import policies, q_functions
 from asyncrl.network import graph as kinds
 from asyncrl.network.watch import NotCompilableError, find_customisation
-from asyncrl.nn import (
-    Branched,
-    FrameNormalization,
-    InputNormalization,
-    Recurrent,
-    RecurrentSequential,
-    RunningNormalization,
-)
+from asyncrl.nn import Branched, Recurrent, RecurrentSequential
+from asyncrl.nn.input_normalization import NORMALIZATIONS
 
 _ACTIVATIONS = nn.ReLU, nn.Tanh, nn.Sigmoid, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
@@ -25,10 +19,7 @@ _OPERATIONS: dict[type, set[str]] = {
     **{x: {kinds.ACTIVATION} for x in (*_ACTIVATIONS, nn.Softplus)},
     policies.GaussianHeadWithStateIndependentCovariance: {kinds.MIX},
     q_functions.DiscreteActionValueHead: set(),
-    **{
-        x: {kinds.ARITHMETIC}
-        for x in (InputNormalization, RunningNormalization, FrameNormalization)
-    },
+    **{x: {kinds.ARITHMETIC} for x in NORMALIZATIONS},
     nn.Linear: {kinds.DENSE},
     nn.Conv2d: {kinds.PIXELS, kinds.CONV, kinds.FLATTEN},
     nn.MaxPool2d: {kinds.POOL},

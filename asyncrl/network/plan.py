@@ -18,14 +18,8 @@ from asyncrl.network.modules import require_known
 from asyncrl.network.operations import RULES, dense
 from asyncrl.network.tracer import Tracer
 from asyncrl.network.watch import ModelWatch, NotCompilableError
-from asyncrl.nn import (
-    Branched,
-    FactorizedNoisyLinear,
-    FrameNormalization,
-    InputNormalization,
-    RecurrentSequential,
-    RunningNormalization,
-)
+from asyncrl.nn import Branched, FactorizedNoisyLinear, RecurrentSequential
+from asyncrl.nn.input_normalization import NORMALIZATIONS
 from asyncrl.q_functions import DiscreteActionValue, DiscreteActionValueHead
 from asyncrl.trees import leaves, map_leaves
 
@@ -33,7 +27,7 @@ _TORCH_HEADS = q_functions.DistributionalHead, q_functions.QuadraticHead
 _REGISTRIES = "_parameters", "_buffers", "_modules"
 _USUAL = {
     *(nn.Linear, nn.Conv2d, nn.LSTM, nn.GRU, nn.ReLU, nn.Flatten, policies.ACERDiscreteActionHead),
-    *(Branched, RecurrentSequential, InputNormalization, RunningNormalization, FrameNormalization),
+    *(Branched, RecurrentSequential, *NORMALIZATIONS),
 }
 _OWN_VARIANCE = policies.GaussianHeadWithStateIndependentCovariance
 

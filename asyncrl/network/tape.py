@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from asyncrl import policies
 from asyncrl.network.watch import find_customisation
-from asyncrl.nn import Branched, FrameNormalization, InputNormalization, RunningNormalization
+from asyncrl.nn import Branched
+from asyncrl.nn.input_normalization import NORMALIZATIONS
 from asyncrl.q_functions import DiscreteActionValueHead
 
 _PURE_MODULES = {
     *(nn.Sequential, nn.ModuleList, nn.Identity, nn.Flatten, nn.Linear, nn.Conv1d, nn.Conv2d),
     *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
     *(nn.MaxPool2d, nn.AvgPool2d, nn.LayerNorm, nn.GroupNorm),
-    *(InputNormalization, RunningNormalization, FrameNormalization),
-    *(Branched, DiscreteActionValueHead),
+    *(Branched, DiscreteActionValueHead, *NORMALIZATIONS),
     *(getattr(policies, head) for head in policies.__all__),
 }
 

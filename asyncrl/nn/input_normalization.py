@@ -106,9 +106,11 @@ class FrameNormalization(RunningNormalization):
     def update(self, batch: Any) -> None:
         """Merge in a sample of the newest frames of observations [B, frames, *shape]."""
         mean, variance, count = self.latest_mean.numpy(), self.variance.numpy(), self.count.numpy()
+        if count < 0:
+            return
         for stack in batch[::_STEPS_PER_FRAME]:
             shift = stack[-1] - mean
-            if count < 0 or not np.isfinite(shift).all():
+            if not np.isfinite(shift).all():
                 continue
             count += 1
             frames = int(count)
@@ -118,3 +120,6 @@ class FrameNormalization(RunningNormalization):
             if frames < _FRAMES_PER_CHANGE or frames % _FRAMES_PER_CHANGE == 0:
                 self.mean.numpy()[...] = mean
                 self.scale.numpy()[...] = 1 / np.sqrt(variance + self.floor**2)
+
+
+NORMALIZATIONS = InputNormalization, RunningNormalization, FrameNormalization
