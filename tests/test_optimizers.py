@@ -6,7 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-from asyncrl.optimizers import SharedAdam, SharedRMSprop, SharedRMSpropEpsInsideSqrt
+from asyncrl.optimizers import (
+    SharedAdam,
+    SharedRMSprop,
+    SharedRMSpropDebiased,
+    SharedRMSpropEpsInsideSqrt,
+)
 
 
 def descend(optimizer, parameter, grad):
@@ -49,6 +54,16 @@ def test_epsilon_is_inside_the_square_root(momentum, centered):
         directions.append(grad / np.sqrt(variance + 0.3))
         want -= 0.1 * sum(momentum**age * x for age, x in enumerate(reversed(directions)))
     np.testing.assert_allclose(parameter.detach(), want, atol=1e-5)
+
+
+def test_debiased_rmsprop_is_adam_without_momentum():
+    a, b = nn.Parameter(torch.zeros(5)), nn.Parameter(torch.zeros(5))
+    ours = SharedRMSpropDebiased([a], lr=0.1, alpha=0.999, eps=1e-20)
+    theirs = torch.optim.Adam([b], lr=0.1, betas=(0.0, 0.999), eps=1e-20)
+    for grad in torch.randn(10, 5):
+        descend(ours, a, grad)
+        descend(theirs, b, grad)
+    torch.testing.assert_close(a, b)
 
 
 def test_processes_taking_turns_equal_one_adam_across_a_reload(tmp_path):

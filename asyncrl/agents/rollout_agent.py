@@ -111,7 +111,8 @@ class RolloutAgent(NetworkAgent):
         if not self._rewards:
             self._begin_rollout(obs)
         if self._normalization is not None and self._outbox is None:
-            self._inputs.append(np.array(self.phi(obs)))
+            is_read = len(self._inputs) % self._normalization.stride == 0  # Else spare the copy.
+            self._inputs.append(np.array(self.phi(obs)) if is_read else None)
         if self._keeps_observations:
             self._observations.append(obs.copy() if type(obs) is np.ndarray else copied(obs))
         action = self._act(obs, legal)

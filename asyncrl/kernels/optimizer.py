@@ -46,7 +46,7 @@ def step_row(
         square = keep_square * squares[row, j] + add_square * grad * grad
         squares[row, j] = square
         if rule.kind == RMSPROP_EPS_INSIDE_SQRT:
-            direction = grad * (one / np.sqrt(square + eps))
+            direction = grad * (one / np.sqrt(square * correction + eps))
         elif rule.kind == RMSPROP:
             direction = grad / (np.sqrt(square) + eps)
         else:

@@ -7,12 +7,18 @@ import torch
 from torch.optim import Optimizer
 
 from asyncrl.kernels.optimizer import ADAM, RMSPROP, RMSPROP_EPS_INSIDE_SQRT, Rule
-from asyncrl.optimizers import SharedAdam, SharedRMSprop, SharedRMSpropEpsInsideSqrt
+from asyncrl.optimizers import (
+    SharedAdam,
+    SharedRMSprop,
+    SharedRMSpropDebiased,
+    SharedRMSpropEpsInsideSqrt,
+)
 from asyncrl.optimizers.shared import has_step_hooks
 
 _KINDS: dict[type, int] = {
     SharedRMSprop: RMSPROP,
     SharedRMSpropEpsInsideSqrt: RMSPROP_EPS_INSIDE_SQRT,
+    SharedRMSpropDebiased: RMSPROP_EPS_INSIDE_SQRT,
     SharedAdam: ADAM,
 }
 _UNFUSED_OPTIONS = ("momentum", "centered", "amsgrad", "maximize", "decoupled_weight_decay")
@@ -53,6 +59,8 @@ def make_rule(
         correction = 1 / (1 - square_decay**count)
     else:
         mean_decay, square_decay, correction = 0.0, float(group["alpha"]), 1.0
+        if isinstance(optimizer, SharedRMSpropDebiased):
+            correction = optimizer.correction(square_decay, count)
     eps, weight_decay = float(group["eps"]), float(group["weight_decay"]) + l2
     return Rule(kind, lr, eps, weight_decay, square_decay, mean_decay, correction, grad_scale)
 

@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 _VARIANCE_FLOOR = 1e-8
-_STEPS_PER_FRAME = 32  # Frames that follow each other are too alike to be worth their time.
 _FRAMES_PER_CHANGE = 64  # After each change, every worker must prepare its kernels' table again.
 _RECENCY = 4  # Frame i weighs i (i + 1) (i + 2), so the later half of a run counts 94%.
 
@@ -51,6 +50,7 @@ class RunningNormalization(InputNormalization):
 
     variance: Tensor
     count: Tensor  # If it is negative, the statistics stay as they are.
+    stride = 1  # `update` reads one observation in so many.
 
     def __init__(self, shape: int | Sequence[int], limit: float = 10.0) -> None:
         super().__init__(np.zeros(shape), np.ones(shape), limit)
@@ -95,6 +95,7 @@ class FrameNormalization(RunningNormalization):
     """
 
     latest_mean: Tensor
+    stride = 32  # Frames that follow each other are too alike to be worth their time.
 
     def __init__(self, shape: Sequence[int], floor: float = 12.0) -> None:
         super().__init__(shape, math.inf)
@@ -108,7 +109,7 @@ class FrameNormalization(RunningNormalization):
         mean, variance, count = self.latest_mean.numpy(), self.variance.numpy(), self.count.numpy()
         if count < 0:
             return
-        for stack in batch[::_STEPS_PER_FRAME]:
+        for stack in batch[:: self.stride]:
             shift = stack[-1] - mean
             if not np.isfinite(shift).all():
                 continue

@@ -97,10 +97,25 @@ class SharedRMSpropEpsInsideSqrt(SharedRMSprop):
         variance = state["square_avg"].mul_(alpha).addcmul_(grad, grad, value=1 - alpha)
         if group["centered"]:
             variance = variance - state["grad_avg"].lerp_(grad, 1 - alpha).square()
-        direction = grad / (variance + group["eps"]).sqrt_()
+        correction = self.correction(alpha, int(state["step"]))
+        direction = grad / (correction * variance + group["eps"]).sqrt_()
         if group["momentum"] > 0:
             direction = state["momentum_buffer"].mul_(group["momentum"]).add_(direction)
         parameter.sub_(direction, alpha=group["lr"])
+
+    def correction(self, alpha: float, step: int) -> float:
+        """The factor on s in update number `step`."""
+        return 1.0
+
+
+class SharedRMSpropDebiased(SharedRMSpropEpsInsideSqrt):
+    """RMSprop with Adam's correction for s starting at 0 (Kingma and Ba 2015, section 3).
+
+    Without it, the first steps are up to 1 / sqrt(1 - alpha) times too large: 32 at alpha 0.999.
+    """
+
+    def correction(self, alpha: float, step: int) -> float:
+        return 1 / (1 - alpha**step)
 
 
 class SharedAdam(_SharedState, torch.optim.Adam):
@@ -133,4 +148,5 @@ BY_NAME: dict[str, Any] = {
     "adam": SharedAdam,
     "rmsprop": SharedRMSprop,
     "rmsprop-eps-inside-sqrt": SharedRMSpropEpsInsideSqrt,
+    "rmsprop-debiased": SharedRMSpropDebiased,
 }

@@ -30,8 +30,8 @@ _FAST: _Settings = {
 }
 _FAST |= {**_DRAWN, "optimizer": {"name": "adam", "eps": 1e-5}}
 _RMSPROP: _Settings = {"name": "rmsprop-eps-inside-sqrt", "eps": 0.1, "alpha": 0.99}
-_TUNED = _FAST | {"lr": 8e-4, "gae_lambda": 0.92}
-_TUNED["optimizer"] = _RMSPROP | {"eps": 1e-5, "alpha": 0.999}
+_TUNED = _FAST | {"lr": 7e-4, "gae_lambda": 0.92}
+_TUNED["optimizer"] = {"name": "rmsprop-debiased", "eps": 1e-8, "alpha": 0.999}
 _PAPER: _Settings = {"lr": 7e-4, "t_max": 5, "max_grad_norm": 40.0, "optimizer": _RMSPROP}
 _PAPER["phi"] = papers.scale_pixels
 _Q: _Settings = {

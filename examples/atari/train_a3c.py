@@ -15,7 +15,7 @@ from runner import Env, exit_cleanly, run, set_learning_rate
 from asyncrl.agents import A3C
 from asyncrl.config import setting
 from asyncrl.experiments import LinearInterpolationHook
-from asyncrl.optimizers import SharedRMSpropEpsInsideSqrt
+from asyncrl.optimizers import SharedRMSpropDebiased, SharedRMSpropEpsInsideSqrt
 from asyncrl.presets import FastA3C, centred, papers
 
 PAPER = {"lr": 7e-4, "t_max": 5, "steps": 80_000_000, "eval_n_steps": 125_000}
@@ -33,7 +33,7 @@ class Flags(AtariFlags):
     use_lstm: bool = setting(False, "put an LSTM of 256 cells before the heads")
     load_pretrained: bool = setting(False, "evaluate the included agent for --env")
 
-    lr: float = 8e-4
+    lr: float = 7e-4
     t_max: int = 32
     steps: int = 10_000_000
     eval_n_steps: int | None = 10_000
@@ -44,7 +44,8 @@ def tuned_recipe(args: Flags, env: Env) -> tuple[A3C, list[Any]]:
     model = centred.a3c_network(env, recurrent=args.use_lstm)
     agent = A3C(
         model,
-        SharedRMSpropEpsInsideSqrt(model.parameters(), lr=args.lr, eps=1e-5, alpha=0.999),
+        # The dense layer's gradients are near 1e-3, so an eps near their square would slow it.
+        SharedRMSpropDebiased(model.parameters(), lr=args.lr, eps=1e-8, alpha=0.999),
         t_max=args.t_max,
         gamma=0.99,
         gae_lambda=0.92,

@@ -20,7 +20,12 @@ from asyncrl.network.inputs import CPU, run_sequence
 from asyncrl.network.network import Setup
 from asyncrl.network.verify import verified_plan
 from asyncrl.nn import InputNormalization, RecurrentSequential
-from asyncrl.optimizers import SharedAdam, SharedRMSprop, SharedRMSpropEpsInsideSqrt
+from asyncrl.optimizers import (
+    SharedAdam,
+    SharedRMSprop,
+    SharedRMSpropDebiased,
+    SharedRMSpropEpsInsideSqrt,
+)
 from asyncrl.policies import SoftmaxCategoricalHead
 from asyncrl.trees import map_leaves
 from asyncrl.utils.batch import batch_states, identity
@@ -140,6 +145,7 @@ OPTIMIZERS = [
     lambda p: SharedRMSprop(p, lr=3e-4, eps=1e-2),
     lambda p: SharedAdam(p, lr=3e-4, eps=1e-3),
     lambda p: SharedAdam(p, lr=3e-4, eps=1e-3, betas=(0.5, 0.9), weight_decay=0.1),
+    lambda p: SharedRMSpropDebiased(p, lr=3e-4, eps=1e-4, alpha=0.999),
 ]
 
 
