@@ -149,8 +149,8 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_prints_a_command_that_resumes(run, tm
 
 
 @pytest.mark.slow
-def test_the_fast_preset_learns_pong(run, tmp_path):
-    run("2 --env Pong --preset fast --steps 1e6")
+def test_the_default_recipe_learns_pong(run, tmp_path):
+    run("16 --env Pong --steps 1e6")
     games = read_table(next(tmp_path.glob("results/*/episodes.csv")))
     assert sum(game["score"] for game in games[-20:]) / 20 >= 18
 
