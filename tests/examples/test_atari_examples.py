@@ -156,6 +156,13 @@ def test_the_default_recipe_learns_pong(run, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_fast_preset_reaches_18_on_pong(run, tmp_path):
+    run("2 --env Pong --preset fast --steps 1e6")  # Not every run stays there.
+    scores = [game["score"] for game in read_table(next(tmp_path.glob("results/*/episodes.csv")))]
+    assert max(sum(scores[i - 20 : i]) for i in range(20, len(scores) + 1)) / 20 >= 18
+
+
+@pytest.mark.slow
 def test_the_main_job_soon_scores_five_times_an_untrained_network(run, tmp_path):
     untrained = demo_mean(run("--demo --eval-n-steps 2e4")[1])
     folder = tmp_path / "run"
