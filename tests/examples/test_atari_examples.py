@@ -149,17 +149,11 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_prints_a_command_that_resumes(run, tm
 
 
 @pytest.mark.slow
-def test_the_default_recipe_learns_pong(run, tmp_path):
-    run("16 --env Pong --steps 1e6")
+@pytest.mark.parametrize("recipe", ["16", "2 --preset fast"])
+def test_a_recipe_learns_pong(run, tmp_path, recipe):
+    run(f"{recipe} --env Pong --steps 1e6")
     games = read_table(next(tmp_path.glob("results/*/episodes.csv")))
     assert sum(game["score"] for game in games[-20:]) / 20 >= 18
-
-
-@pytest.mark.slow
-def test_the_fast_preset_reaches_18_on_pong(run, tmp_path):
-    run("2 --env Pong --preset fast --steps 1e6")  # Not every run stays there.
-    scores = [game["score"] for game in read_table(next(tmp_path.glob("results/*/episodes.csv")))]
-    assert max(sum(scores[i - 20 : i]) for i in range(20, len(scores) + 1)) / 20 >= 18
 
 
 @pytest.mark.slow
