@@ -47,27 +47,28 @@ def find_changed_windows(layer: Layer, row: int, stop: int) -> None:
 
 def conv_forward(layer: Layer, row: int, stop: int) -> None:
     nodes, weights, end = layer.nodes, layer.weights, layer.first_node[row + 1]
+    is_kept = layer.mode == ON_OBSERVATION
     for low in range(layer.first_node[row], end, BLOCK):
         high, patches = min(low + BLOCK, end), layer.kept
-        if layer.mode == ON_OBSERVATION:
+        if is_kept:
             patches = patches[low:]
             _cut_pixels(layer, patches, low, high)
         else:
             _cut_nodes(layer, row, low, high)
         fill_rows(nodes, low, high, layer.bias, 0)
-        add_product(nodes[low:high], patches, weights, len(weights), False, False)
+        add_product(nodes[low:high], patches, weights, len(weights), False, False, is_kept)
 
 
 def conv_backward_to_weights(layer: Layer, start: int, stop: int) -> None:
-    grads, first_node = layer.node_grads, layer.first_node
+    grads, first_node, is_kept = layer.node_grads, layer.first_node, layer.mode == ON_OBSERVATION
     for row in range(stop):
         for low in range(first_node[row], first_node[row + 1], BLOCK):
             high, patches = min(low + BLOCK, first_node[row + 1]), layer.kept
-            if layer.mode == ON_OBSERVATION:
+            if is_kept:
                 patches = patches[low:]
             else:
                 _cut_nodes(layer, row, low, high)
-            add_product(layer.weight_grads, patches, grads[low:high], high - low, True, False)
+            add_product(layer.weight_grads, patches, grads[low:high], high - low, True, False, is_kept)
             add_column_sums(layer.bias_grads, grads, low, high)
 
 

@@ -20,6 +20,7 @@ from asyncrl.kernels.linalg import (
     clear_rows,
     dot_rows,
     fill_rows,
+    prefetch_row,
 )
 from asyncrl.kernels.optimizer import ADAM, Rule, rest_row, step_row
 from asyncrl.kernels.simd import matrix_at
@@ -134,6 +135,9 @@ def step_unstored(
     always_moves = rule.kind == ADAM or rule.weight_decay != 0
     for row in range(count):
         local_row = min(row, len(local) - 1)
+        prefetch_row(shared, row + 2)  # Memory would be idle while the gradient is built.
+        prefetch_row(squares, row + 2)
+        prefetch_row(local, local_row + 2)
         clear_rows(gradient, 0, 1)
         if _add_gradient_row(gradient, 0, layer, row, rows) or always_moves:
             step_row(rule, gradient, 0, shared, squares, means, local, local_row, row)

@@ -12,6 +12,7 @@ from asyncrl.kernels.simd import (
     load_one,
     multiply_add,
     new_panel,
+    prefetch,
     splat,
     store,
     sum_lanes,
@@ -22,8 +23,13 @@ _ROWS = 192  # Of `out` at a time, whose factors then stay in the second-level c
 
 
 @helper
-def add_product(out: Floats, a: Floats, b: Floats, depth: int, turn_a: bool, turn_b: bool) -> None:
-    """out [M, N] += a [M, depth] @ b [depth, N]. A factor to `turn` is stored transposed."""
+def add_product(
+    out: Floats, a: Floats, b: Floats, depth: int, turn_a: bool, turn_b: bool, streams: bool = False
+) -> None:
+    """out [M, N] += a [M, depth] @ b [depth, N]. A factor to `turn` is stored transposed.
+
+    If it `streams`, the next call's `a` follows this one in memory, and is fetched meanwhile.
+    """
     panel = new_panel()
     row_step, step = (1, a.shape[1]) if turn_a else (a.shape[1], 1)
     for first in range(0, depth, PANEL):
@@ -48,6 +54,8 @@ def add_product(out: Floats, a: Floats, b: Floats, depth: int, turn_a: bool, tur
                     s3, s4, s5 = load(out, r3, j), load(out, r4, j), load(out, r5, j)
                     for k in range(count):
                         weights, i = load(strip, k, column), (first + k) * step
+                        if streams:
+                            prefetch(a, 0, (len(out) + r0) * depth + 6 * k)
                         s0 = multiply_add(load_one(a, 0, r0 * row_step + i), weights, s0)
                         s1 = multiply_add(load_one(a, 0, r1 * row_step + i), weights, s1)
                         s2 = multiply_add(load_one(a, 0, r2 * row_step + i), weights, s2)
@@ -122,6 +130,12 @@ def dot_rows(a: Floats, a_row: int, b: Floats, b_row: int) -> float:
     for j in range(0, a.shape[1], LANES):
         total = multiply_add(load(a, a_row, j), load(b, b_row, j), total)
     return sum_lanes(total)
+
+
+@helper
+def prefetch_row(matrix: Floats, row: int) -> None:
+    for j in range(0, matrix.shape[1], LANES):
+        prefetch(matrix, row, j)
 
 
 @helper

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from asyncrl.kernels.jit import helper
 from asyncrl.kernels.layer import Layer
-from asyncrl.kernels.simd import LANES, load, lowest_bit, unequal_lanes
+from asyncrl.kernels.simd import LINE, first_bits, lowest_bit, unequal
 
 
 def read_bytes(layer: Layer, row: int, stop: int) -> None:
@@ -31,9 +31,10 @@ def _read(layer: Layer, row: int, observations: NDArray[Any], seen: NDArray[Any]
     layer.listed[0] = 0
     for p in range(changed.size):
         changed[0, p] = before < 0
-    for start in range(0, size, LANES):
-        values, valid = load(observations, row, start), (1 << min(size - start, LANES)) - 1
-        pending = valid if is_stale else valid & unequal_lanes(values, load(seen, 0, start))
+    count = LINE // seen.itemsize
+    for start in range(0, size, count):
+        valid = first_bits(min(size - start, count))
+        pending = valid if is_stale else valid & unequal(observations, row, seen, 0, start)
         while pending:
             i = np.uint64(start + lowest_bit(pending))
             pending &= pending - 1
@@ -44,7 +45,7 @@ def _read(layer: Layer, row: int, observations: NDArray[Any], seen: NDArray[Any]
             image[position, np.uint64(index[i, 1])] = high if value > high else value
             changed[0, position] |= before == row - 1
         if 0 <= before < row - 1:
-            pending = valid & unequal_lanes(values, load(observations, before, start))
+            pending = valid & unequal(observations, row, observations, before, start)
             while pending:
                 changed[0, index[start + lowest_bit(pending), 0]] = 1
                 pending &= pending - 1

@@ -3,7 +3,7 @@
 import numpy as np
 
 from asyncrl.kernels.jit import Bytes, Floats, Ints, exact_kernel, kernel
-from asyncrl.kernels.simd import LANES, load, lowest_bit, unequal_lanes
+from asyncrl.kernels.simd import LINE, lowest_bit, unequal
 
 _COLUMN_TAPS = 3  # From 160 pixels to 84. As a constant, it lets the loop be unrolled.
 
@@ -13,7 +13,7 @@ def update_grey(colours: Bytes, known: Bytes, palette: Ints, grey: Bytes, dirty:
     """Bring `grey` up to date with a screen of palette indices.
 
     Args:
-        colours: [H, W], the new screen. W is a multiple of LANES: always 160.
+        colours: [H, W], the new screen. W is at least LINE: always 160.
         known: [H, W], the screen that `grey` shows. Updated.
         palette: [256], each colour's grey, or -1 if it has not been seen.
         dirty: [H], set for the rows that changed.
@@ -21,10 +21,11 @@ def update_grey(colours: Bytes, known: Bytes, palette: Ints, grey: Bytes, dirty:
     Returns:
         False if a colour was not in the palette, so that `grey` is wrong.
     """
-    lowest = 0
+    lowest, width = 0, colours.shape[1]
     for y in range(len(colours)):
-        for start in range(0, colours.shape[1], LANES):
-            pending = unequal_lanes(load(colours, y, start), load(known, y, start))
+        for column in range(0, width, LINE):
+            start = min(column, width - LINE)  # The last piece overlaps, to stay inside the row.
+            pending = unequal(colours, y, known, y, start)
             while pending:
                 x = np.uint64(start + lowest_bit(pending))
                 pending &= pending - 1

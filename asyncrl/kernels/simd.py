@@ -13,6 +13,7 @@ from numba.extending import intrinsic, models, register_model
 from numba.np.arrayobj import populate_array
 
 LANES = 16
+LINE = 64  # Bytes, of a vector and of a cache line.
 PANEL = 256  # Vectors, which fill half of a first-level cache.
 MATRIX = types.float32[:, ::1]
 
@@ -84,6 +85,19 @@ def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
         builder.store(args[3], builder.bitcast(address, VECTOR.as_pointer()), align=1)
 
     return types.void(matrix, row, column, vector), emit
+
+
+@operation
+def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """Start to bring this place into the cache. It may lie outside the matrix."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+        hints = map(_INT32, (0, 2, 1))  # For reading, into the second level, as data.
+        name = f"llvm.prefetch.{address.type.intrinsic_name}"
+        call_llvm(builder, name, ir.VoidType(), [address, *hints])
+
+    return types.void(matrix, row, column), emit
 
 
 @operation
@@ -195,14 +209,30 @@ def sum_lanes(_: Any, vector: Any) -> Any:
 
 
 @operation
-def unequal_lanes(_: Any, a: Any, b: Any) -> Any:
-    """An integer whose bit i is set where lane i differs. NaN differs from everything."""
+def unequal(_: Any, a: Any, a_row: Any, b: Any, b_row: Any, column: Any) -> Any:
+    """Compare LINE bytes of two rows. Bit i is set if the numbers at `column` + i differ."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = builder.bitcast(builder.fcmp_unordered("!=", *args), ir.IntType(LANES))
+        count, lines = 8 * LINE // a.dtype.bitwidth, []
+        line = ir.VectorType(ir.IntType(a.dtype.bitwidth), count)
+        for kind, matrix, row in [(a, *args[:2]), (b, *args[2:4])]:
+            array = context.make_array(kind)(context, builder, matrix)
+            place = cgutils.get_item_pointer(context, builder, kind, array, [row, args[4]])
+            lines.append(builder.load(builder.bitcast(place, line.as_pointer()), align=1))
+        bits = builder.bitcast(builder.icmp_unsigned("!=", *lines), ir.IntType(count))
         return builder.zext(bits, ir.IntType(64))
 
-    return types.int64(a, b), emit
+    return types.int64(a, types.intp, b, types.intp, types.intp), emit
+
+
+@operation
+def first_bits(_: Any, count: Any) -> Any:
+    """An integer whose lowest `count` bits are set, for a count from 1 to 64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.lshr(args[0].type(-1), builder.sub(args[0].type(64), args[0]))
+
+    return types.int64(types.int64), emit
 
 
 @operation
