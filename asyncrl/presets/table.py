@@ -61,7 +61,8 @@ _TUNED_DQN |= {"target_update_interval": 2000, "final_exploration_steps": 100_00
 # Schulman et al. 2017, table 5.
 _PPO: _Settings = {"lr": 2.5e-4, "update_interval": 1024, "minibatch_size": 256, "epochs": 3}
 _PPO |= {**_DRAWN, "clip_eps": 0.1, "optimizer": _FAST["optimizer"]}
-_TUNED_PPO = _PPO | {"lr": 5e-4, "minibatch_size": 128}
+# Standardised advantages are larger than A3C's, so the entropy needs more weight beside them.
+_TUNED_PPO = _PPO | {"lr": 5e-4, "minibatch_size": 128, "entropy_coef": 0.05, "lambd": 0.92}
 _PAPER_PPO = _PPO | {"value_func_coef": 1.0, "phi": papers.scale_pixels}
 _TUNED_AND_FAST = {
     "impala": Preset(fast_network, {**_FAST, "trace_lambda": FastA3C.gae_lambda}, ("lr", "beta")),
