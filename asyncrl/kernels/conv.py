@@ -68,7 +68,7 @@ def conv_backward_to_weights(layer: Layer, start: int, stop: int) -> None:
                 patches = patches[low:]
             else:
                 _cut_nodes(layer, row, low, high)
-            add_product(layer.weight_grads, patches, grads[low:high], high - low, True, False, is_kept)
+            add_product(layer.weight_grads, patches, grads[low:], high - low, True, False, is_kept)
             add_column_sums(layer.bias_grads, grads, low, high)
 
 
