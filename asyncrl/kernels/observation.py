@@ -34,7 +34,7 @@ def _read(layer: Layer, row: int, observations: NDArray[Any], seen: NDArray[Any]
     count = LINE // seen.itemsize
     for start in range(0, size, count):
         valid = first_bits(min(size - start, count))
-        pending = valid if is_stale else valid & unequal(observations, row, seen, 0, start)
+        pending = valid if is_stale else valid & unequal(observations, row, start, seen, 0)
         while pending:
             i = np.uint64(start + lowest_bit(pending))
             pending &= pending - 1
@@ -45,7 +45,7 @@ def _read(layer: Layer, row: int, observations: NDArray[Any], seen: NDArray[Any]
             image[position, np.uint64(index[i, 1])] = high if value > high else value
             changed[0, position] |= before == row - 1
         if 0 <= before < row - 1:
-            pending = valid & unequal(observations, row, observations, before, start)
+            pending = valid & unequal(observations, row, start, observations, before)
             while pending:
                 changed[0, index[start + lowest_bit(pending), 0]] = 1
                 pending &= pending - 1

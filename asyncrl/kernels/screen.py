@@ -25,7 +25,7 @@ def update_grey(colours: Bytes, known: Bytes, palette: Ints, grey: Bytes, dirty:
     for y in range(len(colours)):
         for column in range(0, width, LINE):
             start = min(column, width - LINE)  # The last piece overlaps, to stay inside the row.
-            pending = unequal(colours, y, known, y, start)
+            pending = unequal(colours, y, start, known, y)
             while pending:
                 x = np.uint64(start + lowest_bit(pending))
                 pending &= pending - 1

@@ -209,20 +209,19 @@ def sum_lanes(_: Any, vector: Any) -> Any:
 
 
 @operation
-def unequal(_: Any, a: Any, a_row: Any, b: Any, b_row: Any, column: Any) -> Any:
+def unequal(_: Any, a: Any, a_row: Any, column: Any, b: Any, b_row: Any) -> Any:
     """Compare LINE bytes of two rows. Bit i is set if the numbers at `column` + i differ."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         count, lines = 8 * LINE // a.dtype.bitwidth, []
         line = ir.VectorType(ir.IntType(a.dtype.bitwidth), count)
-        for kind, matrix, row in [(a, *args[:2]), (b, *args[2:4])]:
-            array = context.make_array(kind)(context, builder, matrix)
-            place = cgutils.get_item_pointer(context, builder, kind, array, [row, args[4]])
+        for start in (args[:3], [*args[3:], args[2]]):
+            place = _address(context, builder, signature, start)
             lines.append(builder.load(builder.bitcast(place, line.as_pointer()), align=1))
         bits = builder.bitcast(builder.icmp_unsigned("!=", *lines), ir.IntType(count))
         return builder.zext(bits, ir.IntType(64))
 
-    return types.int64(a, types.intp, b, types.intp, types.intp), emit
+    return types.int64(a, types.intp, types.intp, a, types.intp), emit
 
 
 @operation
